@@ -1,9 +1,9 @@
-"""The fixed-point arithmetic of tflite-micro, on arrays."""
+"""The fixed-point arithmetic of the runtimes, on arrays."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .graph import Add, AddConstant
+from .graph import Add, AddConstant, Mean, Rounding
 
 Integers = NDArray[np.int64]
 Multiplier = tuple[Integers, Integers]  # (m, e), which stands for m * 2**(e - 31)
@@ -43,6 +43,32 @@ def multiply_by_quantized(x: ArrayLike, m: ArrayLike, e: ArrayLike) -> Integers:
     exponent = np.asarray(e, np.int64)
     shifted = (np.asarray(x, np.int64) << np.maximum(exponent, 0)).astype(np.int32)
     return shift_right(multiply_high(shifted, m), np.maximum(-exponent, 0))
+
+
+def multiply_half_even(x: ArrayLike, m: ArrayLike, e: ArrayLike) -> Integers:
+    """`x * m * 2**(e - 31)`, rounded once. `e` is at most 30."""
+    product, places = np.asarray(x, np.int64) * np.asarray(m, np.int64), 31 - np.asarray(e, np.int64)
+    return (product + (1 << (places - 1)) - 1 + ((product >> places) & 1)) >> places
+
+
+def requantize(x: ArrayLike, m: ArrayLike, e: ArrayLike, rounding: Rounding) -> Integers:
+    return (multiply_by_quantized if rounding is Rounding.DOUBLE else multiply_half_even)(x, m, e)
+
+
+def round_away(x: ArrayLike) -> NDArray[np.float64]:
+    """C's `round`."""
+    wide = np.asarray(x, np.float64)
+    return np.trunc(wide + np.copysign(0.5, wide))
+
+
+def mean_multipliers(layer: Mean, bits: int = 31) -> Multiplier:
+    """For each output pixel. TFLite divides the multiplier as an integer, which can leave `m` as low as 2**29."""
+    ratio = layer.inputs[0].scale / layer.output.scale
+    if layer.rounding is Rounding.HALF_EVEN or bits < 31:
+        return quantize_multiplier(ratio / layer.counts, bits)
+    m, e = quantize_multiplier(ratio)
+    shift = np.minimum(np.frexp(layer.counts)[1] - 1, 31 + e)
+    return (m << shift) // layer.counts, e - shift
 
 
 def add_multipliers(layer: Add | AddConstant, bits: int = 31) -> tuple[Multiplier, Multiplier, Multiplier]:

@@ -1,4 +1,4 @@
-"""The numpy model that the hardware must equal. It follows tflite-micro, not the hardware's shortcuts.
+"""The numpy model that the hardware must equal. It follows the runtimes, not the hardware's shortcuts.
 
 Every array has a leading sample axis.
 """
@@ -10,37 +10,55 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from .arithmetic import ADD_SHIFT, Integers, add_multipliers, multiply_by_quantized, quantize_multiplier
+from .arithmetic import (
+    ADD_SHIFT,
+    Integers,
+    add_multipliers,
+    mean_multipliers,
+    multiply_by_quantized,
+    quantize_multiplier,
+    requantize,
+)
+from .forms import window_counts
 from .graph import (
+    FILL,
     Add,
     AddConstant,
     AveragePool,
+    Concat,
     Conv,
     Dense,
     Depthwise,
+    Gather,
     Graph,
+    Host,
     Layer,
+    Linear,
+    Lookup,
     MaxPool,
+    Mean,
+    Move,
+    Mul,
     MulConstant,
     Reshape,
-    Softmax,
     Tensor,
+    Transpose,
     Weighted,
     WithConstant,
 )
-from .softmax import softmax
 
-Samples = NDArray[np.int8]
+Samples = NDArray[Any]  # of a tensor's `dtype`
 
 BATCH_VALUES = 1 << 16  # a layer takes samples in batches of about this many values, which bounds its temporaries
 
 
 def run(graph: Graph, inputs: Sequence[Samples], scale_bits: int = 31) -> dict[Tensor, Samples]:
-    """Computes every tensor of the graph. Multipliers keep `scale_bits` bits, except in softmax."""
+    """Computes every tensor of the graph. Multipliers keep `scale_bits` bits, except in tables and `Host` layers."""
     values = dict(zip(graph.inputs, inputs, strict=True))
     for tensor, x in values.items():
-        if x.dtype != np.int8 or x.shape[1:] != tensor.shape:
-            raise ValueError(f"{tensor.name} takes int8 samples of shape {tensor.shape}, not {x.dtype} {x.shape[1:]}")
+        if x.dtype != tensor.dtype or x.shape[1:] != tensor.shape:
+            wanted = f"{np.dtype(tensor.dtype)} samples of shape {tensor.shape}"
+            raise ValueError(f"{tensor.name} takes {wanted}, not {x.dtype} {x.shape[1:]}")
     for layer in graph.layers:
         values[layer.output] = run_layer(layer, [values[tensor] for tensor in layer.inputs], scale_bits)
     return values
@@ -48,12 +66,20 @@ def run(graph: Graph, inputs: Sequence[Samples], scale_bits: int = 31) -> dict[T
 
 def run_layer(layer: Layer, inputs: Sequence[Samples], scale_bits: int = 31) -> Samples:
     """Computes one layer's output. A layer that works value by value takes arrays of any shape."""
-    count, any_shape = len(inputs[0]), isinstance(layer, Add | WithConstant)
-    result = np.empty(inputs[0].shape if any_shape else (count, *layer.output.shape), np.int8)
+    count, shape = len(inputs[0]), layer.output.shape
+    if isinstance(layer, Add | Mul | Linear | WithConstant | Lookup):
+        shape = np.broadcast_shapes(*(x.shape[1:] for x in inputs))
+    result = np.empty((count, *shape), layer.output.dtype)
     step = max(1, BATCH_VALUES * count // max(1, inputs[0].size, result.size))
     for start in range(0, count, step):
-        batch = slice(start, start + step)
-        result[batch] = _unclamped(layer, [x[batch] for x in inputs], scale_bits).clip(*layer.clamp)
+        batch = [x[start : start + step] for x in inputs]
+        if isinstance(layer, Host):
+            values = layer.function(*batch).reshape(-1, *shape)
+        elif isinstance(layer, Move):
+            values = _moved(layer, batch)
+        else:
+            values = _unclamped(layer, batch, scale_bits).clip(*layer.clamp)
+        result[start : start + step] = values
     return result
 
 
@@ -64,7 +90,9 @@ def accumulate(layer: Weighted, x: Samples) -> Integers:
     weights = layer.weights.astype(np.float64)
     match layer:
         case Conv():
-            sums = np.tensordot(_windows(layer, centred), weights, ((4, 5, 3), (1, 2, 3)))
+            groups = zip(np.split(centred, layer.groups, axis=-1), np.split(weights, layer.groups), strict=True)
+            parts = [np.tensordot(_windows(layer, part), taps, ((4, 5, 3), (1, 2, 3))) for part, taps in groups]
+            sums = np.concatenate(parts, axis=-1)
         case Depthwise():
             taps = _windows(layer, centred.repeat(len(weights) // x.shape[-1], axis=-1))
             sums = np.einsum("nyxcij,cij->nyxc", taps, weights)
@@ -77,41 +105,67 @@ def accumulate(layer: Weighted, x: Samples) -> Integers:
 
 def _unclamped(layer: Layer, inputs: Sequence[Samples], scale_bits: int) -> NDArray[np.signedinteger]:
     x, zero_point = inputs[0], layer.output.zero_point
+    centred = (values.astype(np.int64) - tensor.zero_point for values, tensor in zip(inputs, layer.inputs, strict=True))
     match layer:
         case Weighted():
             multiplier = quantize_multiplier(layer.ratios, scale_bits)
-            return multiply_by_quantized(accumulate(layer, x) + layer.bias, *multiplier) + zero_point
+            return requantize(accumulate(layer, x) + layer.bias, *multiplier, layer.rounding) + zero_point
+        case Linear():
+            sums = sum(values * weights for values, weights in zip(centred, layer.weights, strict=True)) + layer.bias
+            return requantize(sums, *quantize_multiplier(layer.ratios, scale_bits), layer.rounding) + zero_point
         case Add():
-            return _add(layer, inputs, (1, 1), scale_bits) + zero_point
+            return _add(layer, inputs, scale_bits) + zero_point
         case AddConstant():
-            return _add(layer, [x, layer.values], layer.signs, scale_bits) + zero_point
+            return _add(layer, [x, layer.values], scale_bits) + zero_point
+        case Mul():
+            products = next(centred) * next(centred)
+            return requantize(products, *quantize_multiplier(layer.ratio, scale_bits), layer.rounding) + zero_point
         case MulConstant():
-            products = (x.astype(np.int64) - layer.inputs[0].zero_point) * layer.centred
+            products = next(centred) * layer.centred
             return multiply_by_quantized(products, *quantize_multiplier(layer.ratio, scale_bits)) + zero_point
         case MaxPool():
             return _windows(layer, x, fill=-128).max(axis=(4, 5))
         case AveragePool():
-            sums = _windows(layer, x).sum(axis=(4, 5), dtype=np.int64)
-            counts = _windows(layer, np.ones_like(x[:1, ..., :1])).sum(axis=(4, 5), dtype=np.int64)
-            return np.sign(sums) * ((abs(sums) + counts // 2) // counts)
-        case Reshape():
-            return x.reshape(len(x), *layer.output.shape)
-        case Softmax():
-            return softmax(x, layer.beta * layer.inputs[0].scale) + zero_point
+            sums = _windows(layer, x.astype(np.int64) + layer.offset).sum(axis=(4, 5))
+            counts = window_counts(layer.window, layer.inputs[0], layer.output)[..., None]
+            return np.sign(sums) * ((abs(sums) + counts // 2) // counts) - layer.offset
+        case Mean():
+            m, e = mean_multipliers(layer, scale_bits)
+            sums = _windows(layer, next(centred)).sum(axis=(4, 5))
+            return requantize(sums, m[..., None], e[..., None], layer.rounding) + zero_point
+        case Lookup():
+            return layer.table[x.astype(np.int16) + 128]
     raise NotImplementedError(type(layer).__name__)
 
 
-def _add(layer: Add | AddConstant, operands: Sequence[Samples], signs: tuple[int, int], scale_bits: int) -> Integers:
+def _moved(layer: Move, inputs: Sequence[Samples]) -> Samples:
+    x = inputs[0]
+    match layer:
+        case Reshape():
+            return x.reshape(len(x), *layer.output.shape)
+        case Transpose():
+            return x.transpose(0, *(axis + 1 for axis in layer.axes))
+        case Concat():
+            return np.concatenate(inputs, layer.axis + 1)
+        case Gather():
+            for axis, indices in enumerate(layer.indices, 1):
+                x = x.take(indices, axis)
+                x.swapaxes(0, axis)[indices == FILL] = layer.fill
+            return x
+    raise NotImplementedError(type(layer).__name__)
+
+
+def _add(layer: Add | AddConstant, operands: Sequence[Samples], scale_bits: int) -> Integers:
     """The runtime subtracts after it has scaled, which rounds differently from scaling the negated operand."""
     *multipliers, multiplier = add_multipliers(layer, scale_bits)
     first, second = (
         sign * multiply_by_quantized((values.astype(np.int64) - tensor.zero_point) << ADD_SHIFT, m, e)
-        for sign, values, tensor, (m, e) in zip(signs, operands, layer.operands, multipliers, strict=True)
+        for sign, values, tensor, (m, e) in zip(layer.signs, operands, layer.operands, multipliers, strict=True)
     )
     return multiply_by_quantized(first + second, *multiplier)
 
 
-def _windows(layer: Conv | Depthwise | MaxPool | AveragePool, x: NDArray[Any], fill: int = 0) -> NDArray[Any]:
+def _windows(layer: Conv | Depthwise | MaxPool | AveragePool | Mean, x: NDArray[Any], fill: int = 0) -> NDArray[Any]:
     """A view of the padded maps with axes (sample, row, column, channel, kernel row, kernel column)."""
     window = layer.window
     outputs, before = np.array(layer.output.shape[:2]), np.array(window.padding)

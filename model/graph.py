@@ -1,20 +1,30 @@
-"""A quantized network, independent of the file that it came from."""
+"""A quantized network, independent of the file that it came from.
 
+Activations are int8 and channels-last; uint8 ones are held 128 lower. Tensors of other types are found only at the
+graph's ends, next to `Host` layers. `moves`, `forms` and `host` make these few layers from the formats' many operators.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+FILL = -1  # in a `Gather`'s indices
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """One sample's int8 activations, in row-major order; `real = scale * (value - zero_point)`."""
+    """One sample's activations, in row-major order; `real = scale * (value - zero_point)`."""
 
     name: str
     shape: tuple[int, ...]  # without the batch axis; a map is (height, width, channels)
-    scale: float
-    zero_point: int
+    scale: float = 1.0
+    zero_point: int = 0
+    dtype: type[np.number] = np.int8
 
     @property
     def size(self) -> int:
@@ -31,11 +41,18 @@ class Window:
     dilation: tuple[int, int] = (1, 1)
 
 
+class Rounding(Enum):
+    """How `sum * m * 2**(e - 31)` becomes a whole number, before the zero point is added."""
+
+    DOUBLE = auto()  # tflite-micro's: to 31 places with ties up, then the rest with ties away from zero
+    HALF_EVEN = auto()  # ONNX's: once
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Layer:
     """An operator with one output, which it limits to `clamp`: that is how ReLU and ReLU6 are held."""
 
-    name: str  # for messages, such as "3 CONV_2D"
+    name: str  # for messages, such as "3 CONV_2D"; the last word is the operator
     inputs: tuple[Tensor, ...]
     output: Tensor
     clamp: tuple[int, int] = (-128, 127)
@@ -46,10 +63,15 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Weighted(Layer):
+class Requantizing(Layer):
+    rounding: Rounding = Rounding.DOUBLE
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Weighted(Requantizing):
     """Sums `weights * (input - zero_point)` and the bias, then scales each output channel by its ratio."""
 
-    weights: NDArray[np.int8]  # output channels first
+    weights: NDArray[np.int8] | NDArray[np.int16]  # output channels first; int16 if a zero point was taken off
     bias: NDArray[np.int32]
     ratios: NDArray[np.float64]  # input scale * weight scale / output scale, rounded as the runtime rounds it
 
@@ -60,9 +82,13 @@ class Weighted(Layer):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Conv(Weighted):
-    """Weights are (outputs, rows, columns, inputs)."""
+    """Weights are (outputs, rows, columns, inputs of one group)."""
 
     window: Window
+
+    @property
+    def groups(self) -> int:
+        return self.inputs[0].shape[-1] // self.weights.shape[-1]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -79,19 +105,32 @@ class Dense(Weighted):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MaxPool(Layer):
+    """Padding never wins."""
+
     window: Window
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AveragePool(Layer):
-    """Padding is not counted."""
+    """TFLite's: the mean of `input + offset`, with ties away from zero, less `offset`. Padding is not counted."""
 
     window: Window
+    offset: int = 0  # 128 for uint8
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mean(Requantizing):
+    """Sums `input - zero_point` over the window, and scales by `arithmetic.mean_multipliers`: ratio ÷ count."""
+
+    window: Window
+    counts: NDArray[np.int64]  # (rows, columns) of the output, from `forms.window_counts`
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Add(Layer):
-    """Adds two tensors of one shape."""
+    """TFLite's ADD and SUB, which round three times. The inputs have one rank, and axes of 1 broadcast."""
+
+    signs: tuple[int, int] = (1, 1)
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -99,11 +138,30 @@ class Add(Layer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Mul(Requantizing):
+    """Scales the product of the two `input - zero_point`. They broadcast as in `Add`."""
+
+    ratio: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Linear(Requantizing):
+    """Value by value, `(sum(weights[i] * (inputs[i] - zero_point)) + bias) * ratios`. Everything broadcasts.
+
+    It is ONNX's Add and Sub, its arithmetic with constants and its batch norm; see `forms.linear`.
+    """
+
+    weights: tuple[NDArray[np.int16], ...]
+    bias: NDArray[np.int32]
+    ratios: NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class WithConstant(Layer):
-    """Combines each value of its one input with a constant: one for all, or one for each channel."""
+    """Combines each value of its one input with a constant, as TFLite does."""
 
     constant: Tensor  # the scale and zero point of `values`
-    values: NDArray[np.int8]  # (1,) or (channels,)
+    values: NDArray[np.int8]  # (1,) or (channels,); more axes only if it varies along others
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -121,26 +179,57 @@ class AddConstant(WithConstant):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MulConstant(WithConstant):
-    @property
-    def ratio(self) -> float:
-        return self.inputs[0].scale * self.constant.scale / self.output.scale
+    ratio: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Reshape(Layer):
+class Lookup(Layer):
+    """Gives `table[input + 128]`: any activation with one input, or a change of scale."""
+
+    table: NDArray[np.int8]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Move(Layer):
+    """Copies values and computes none. At the graph's ends they may be of any type."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reshape(Move):
     pass
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Softmax(Layer):
-    """Over the last axis, on the host."""
+class Transpose(Move):
+    axes: tuple[int, ...]  # output axis `i` is input axis `axes[i]`
 
-    beta: float
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gather(Move):
+    """`output[i, j, …] = input[indices[0][i], indices[1][j], …]`, or `fill` where an index is `FILL`.
+
+    It is every pad, slice, nearest resize and broadcast.
+    """
+
+    indices: tuple[NDArray[np.int64], ...]
+    fill: float = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Concat(Move):
+    axis: int  # not negative, and without the batch axis
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Host(Layer):
+    """A step that only the host can take, at one of the graph's ends. It ignores `clamp`."""
+
+    function: Callable[..., NDArray[Any]]  # from the inputs' arrays, which have a leading sample axis
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Layers in an order that computes each tensor before its use."""
+    """Layers in an order that computes each tensor before its use. The ends have the model's own types and layouts."""
 
     name: str
     inputs: tuple[Tensor, ...]

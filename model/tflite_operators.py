@@ -17,15 +17,16 @@ from .graph import (
     Conv,
     Dense,
     Depthwise,
+    Host,
     Layer,
     MaxPool,
     MulConstant,
     Reshape,
-    Softmax,
     Tensor,
     Window,
 )
-from .softmax import LOGIT_FRACTION
+from .host import step
+from .softmax import LOGIT_FRACTION, softmax
 from .tflite_file import enum_names
 from .tflite_node import QUANTIZE, REPLACE, Node, check_scales, full_shape, quantization, require
 from .tflite_shapes import fold_pack, fold_shape, fold_strided_slice
@@ -157,7 +158,8 @@ def _sub(node: Node) -> Layer:
 
 
 def _mul(node: Node) -> MulConstant:
-    layer = MulConstant(**_with_constant(node))
+    fields = _with_constant(node)
+    layer = MulConstant(**fields, ratio=fields["inputs"][0].scale * fields["constant"].scale / fields["output"].scale)
     # A product has 16 bits and a sign, and the runtime shifts it left within 32.
     require(layer.ratio < 2**14, "the output's scale is too small for the inputs'")
     return layer
@@ -174,14 +176,14 @@ def _reshape(node: Node) -> Reshape:
     return Reshape(name=node.name, inputs=(source,), output=output)
 
 
-def _softmax(node: Node) -> Softmax:
+def _softmax(node: Node) -> Host:
     source, output, beta = node.input(), node.output(full_shape(node.stored(0))), node.option("Beta")
     file, (index,) = node.scope.file, node.operator.outputs
     last = not any(index in operator.inputs for operator in file.operators)
     require(last, "it runs on the host, so no layer may follow it", REPLACE)
     require((output.scale, output.zero_point) == (1 / 256, -128), "the output is not in 256ths from -128", QUANTIZE)
     require(beta * source.scale * 2**LOGIT_FRACTION > 1, f"a beta of {beta} is too small for the input's scale")
-    return Softmax(name=node.name, inputs=(source,), output=output, beta=beta)
+    return step(node.name, source, output, lambda x: np.minimum(softmax(x, beta * source.scale), 255) - 128)
 
 
 @dataclass(frozen=True)

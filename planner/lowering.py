@@ -10,6 +10,7 @@ import numpy as np
 
 from convloom.model.arithmetic import quantize_multiplier
 from convloom.model.errors import ConvloomError
+from convloom.model.forms import ungrouped
 from convloom.model.graph import (
     Add,
     AveragePool,
@@ -17,10 +18,11 @@ from convloom.model.graph import (
     Dense,
     Depthwise,
     Graph,
+    Host,
     Layer,
     MaxPool,
     Reshape,
-    Softmax,
+    Rounding,
     Tensor,
     Weighted,
     Window,
@@ -57,7 +59,7 @@ def lower(graph: Graph, scale_bits: int) -> Lowered:
         if layer.output in needed:
             layers.insert(0, layer)
             needed.update(layer.inputs)
-    on_chip = next((index for index, layer in enumerate(layers) if isinstance(layer, Softmax)), len(layers))
+    on_chip = next((index for index, layer in enumerate(layers) if isinstance(layer, Host)), len(layers))
     result = layers[on_chip].inputs[0] if on_chip < len(layers) else graph.outputs[0]
 
     scaling = _input_scaling(layers[:on_chip])
@@ -99,6 +101,10 @@ def _fuse_pools(operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
         else:
             result.append(pool)
     return tuple(result)
+
+
+def _refusal(layer: Layer) -> ConvloomError:
+    return ConvloomError(f"Layer {layer.name} cannot run on the hardware. Cut the model before it.")
 
 
 class _Lowering:
@@ -144,6 +150,8 @@ class _Lowering:
         }
 
     def _weighted(self, layer: Weighted, mode: Mode, weights: Any, **geometry: Any) -> None:
+        if layer.rounding is not Rounding.DOUBLE or layer.weights.dtype != np.int8:
+            raise _refusal(layer)
         zero = layer.inputs[0].zero_point
         bias = layer.bias - zero * layer.weights.reshape(len(layer.bias), -1).sum(axis=1, dtype=np.int64)
         self.operations.append(
@@ -162,7 +170,7 @@ class _Lowering:
 
     @singledispatchmethod
     def add(self, layer: Layer) -> None:
-        raise ConvloomError(f"Layer {layer.name} can only run on the host, so it must come last.")
+        raise _refusal(layer)
 
     @add.register
     def _reshape(self, layer: Reshape) -> None:
@@ -170,7 +178,7 @@ class _Lowering:
 
     @add.register
     def _conv(self, layer: Conv) -> None:
-        self._weighted(layer, Mode.DENSE, layer.weights, **self._spatial(layer))
+        self._weighted(layer, Mode.DENSE, ungrouped(layer.weights, layer.groups), **self._spatial(layer))
 
     @add.register
     def _depthwise(self, layer: Depthwise) -> None:
@@ -178,8 +186,7 @@ class _Lowering:
         if inputs == outputs:
             self._weighted(layer, Mode.DEPTHWISE, layer.weights[..., None], **self._spatial(layer))
         else:  # a channel's results land in other lanes, which only a dense layer can do
-            chosen = np.arange(outputs)[:, None] // (outputs // inputs) == np.arange(inputs)
-            self._weighted(layer, Mode.DENSE, layer.weights[..., None] * chosen[:, None, None], **self._spatial(layer))
+            self._weighted(layer, Mode.DENSE, ungrouped(layer.weights[..., None], inputs), **self._spatial(layer))
 
     @add.register
     def _dense(self, layer: Dense) -> None:

@@ -1,0 +1,49 @@
+"""Makes the layers that the host runs at a graph's ends."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .graph import Host, Tensor
+
+UINT8_OFFSET = 128
+
+
+def step(name: str, source: Tensor, output: Tensor, function: Callable[[NDArray[Any]], NDArray[Any]]) -> Host:
+    return Host(name=name, inputs=(source,), output=output, function=function)
+
+
+def quantize(name: str, source: Tensor, output: Tensor, rounded: Callable[..., Any] = np.rint) -> Host:
+    """From float32 to int8."""
+    return step(name, source, output, partial(_quantize, output, rounded))
+
+
+def dequantize(name: str, source: Tensor, output: Tensor) -> Host:
+    """From int8 to float32."""
+    return step(name, source, output, partial(_dequantize, source))
+
+
+def shift(name: str, source: Tensor, output: Tensor) -> Host:
+    """Between uint8 and the int8 that stands for it, either way."""
+    return step(name, source, output, partial(_shift, UINT8_OFFSET if output.dtype == np.uint8 else -UINT8_OFFSET))
+
+
+def arg_max(name: str, source: Tensor, output: Tensor, axis: int) -> Host:
+    """The first of equal values wins. `axis` is not negative, and leaves out the batch axis."""
+    return step(name, source, output, lambda x: x.argmax(axis + 1))
+
+
+def _quantize(output: Tensor, rounded: Callable[..., Any], x: NDArray[np.float32]) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        return (rounded(np.nan_to_num(x / np.float32(output.scale))) + output.zero_point).clip(-128, 127)
+
+
+def _dequantize(source: Tensor, x: NDArray[np.int8]) -> NDArray[np.float32]:
+    return (x.astype(np.float32) - source.zero_point) * np.float32(source.scale)
+
+
+def _shift(offset: int, x: NDArray[Any]) -> NDArray[np.int16]:
+    return x.astype(np.int16) + offset
