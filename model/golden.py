@@ -67,7 +67,7 @@ def run(graph: Graph, inputs: Sequence[Samples], scale_bits: int = 31) -> dict[T
 def run_layer(layer: Layer, inputs: Sequence[Samples], scale_bits: int = 31) -> Samples:
     """Computes one layer's output. A layer that works value by value takes arrays of any shape."""
     count, shape = len(inputs[0]), layer.output.shape
-    if isinstance(layer, Add | Mul | Linear | WithConstant | Lookup):
+    if isinstance(layer, Add | Mul | Linear | WithConstant | Lookup) or (isinstance(layer, Host) and layer.elementwise):
         shape = np.broadcast_shapes(*(x.shape[1:] for x in inputs))
     result = np.empty((count, *shape), layer.output.dtype)
     step = max(1, BATCH_VALUES * count // max(1, inputs[0].size, result.size))

@@ -225,6 +225,7 @@ class Host(Layer):
     """A step that only the host can take, at one of the graph's ends. It ignores `clamp`."""
 
     function: Callable[..., NDArray[Any]]  # from the inputs' arrays, which have a leading sample axis
+    elementwise: bool = False  # one function of each value, so that it can become part of a table
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,23 +12,30 @@ from .graph import Host, Tensor
 UINT8_OFFSET = 128
 
 
-def step(name: str, source: Tensor, output: Tensor, function: Callable[[NDArray[Any]], NDArray[Any]]) -> Host:
-    return Host(name=name, inputs=(source,), output=output, function=function)
+def step(
+    name: str,
+    source: Tensor,
+    output: Tensor,
+    function: Callable[[NDArray[Any]], NDArray[Any]],
+    elementwise: bool = False,
+) -> Host:
+    return Host(name=name, inputs=(source,), output=output, function=function, elementwise=elementwise)
 
 
 def quantize(name: str, source: Tensor, output: Tensor, rounded: Callable[..., Any] = np.rint) -> Host:
     """From float32 to int8."""
-    return step(name, source, output, partial(_quantize, output, rounded))
+    return step(name, source, output, partial(_quantize, output, rounded), elementwise=True)
 
 
 def dequantize(name: str, source: Tensor, output: Tensor) -> Host:
     """From int8 to float32."""
-    return step(name, source, output, partial(_dequantize, source))
+    return step(name, source, output, partial(_dequantize, source), elementwise=True)
 
 
 def shift(name: str, source: Tensor, output: Tensor) -> Host:
     """Between uint8 and the int8 that stands for it, either way."""
-    return step(name, source, output, partial(_shift, UINT8_OFFSET if output.dtype == np.uint8 else -UINT8_OFFSET))
+    offset = UINT8_OFFSET if output.dtype == np.uint8 else -UINT8_OFFSET
+    return step(name, source, output, partial(_shift, offset), elementwise=True)
 
 
 def arg_max(name: str, source: Tensor, output: Tensor, axis: int) -> Host:
