@@ -1,18 +1,51 @@
 """Opens a model file."""
 
+import shlex
 from os import PathLike
 from pathlib import Path
 
 from .errors import ConvloomError
 from .graph import Graph
+from .tflite_file import IDENTIFIER
 from .tflite_reader import read_tflite
+
+ONNX_START = b"\x08"  # the tag of its first field, ir_version: the format has no signature
 
 
 def load_model(path: str | PathLike[str]) -> Graph:
-    """The graph is named after the file."""
+    """The content tells the format. The graph is named after the file."""
     file = Path(path)
+    data = read_model(file)
+    if is_tflite(data):
+        return read_tflite(data, file.name)
+    # Only now, since the onnx package is slow to import.
+    from . import onnx_file, onnx_reader
+
+    model = onnx_file.parse(data, file)
+    if onnx_file.is_float(model):
+        raise _needs_calibration(file)
+    return onnx_reader.read_onnx(model, file.name).graph
+
+
+def read_model(file: Path) -> bytes:
+    """The bytes of a file that starts as a TFLite or an ONNX model does."""
     try:
         data = file.read_bytes()
     except OSError as error:
-        raise ConvloomError(f"Cannot read {file}: {error.strerror}. Give the path of a .tflite file.") from error
-    return read_tflite(data, file.name)
+        raise ConvloomError(
+            f"Cannot read {file}: {error.strerror}. Give the path of a .tflite or .onnx file."
+        ) from error
+    if not (is_tflite(data) or data.startswith(ONNX_START)):
+        raise ConvloomError(f"{file.name} is not a TFLite model or an ONNX model. Give a .tflite or .onnx file.")
+    return data
+
+
+def is_tflite(data: bytes) -> bool:
+    return data[4:8] == IDENTIFIER
+
+
+def _needs_calibration(file: Path) -> ConvloomError:
+    return ConvloomError(
+        f"{file.name} computes in float32, not int8. Save some typical inputs as samples.npy, one a row, and run "
+        f"`convloom plan {shlex.quote(str(file))} --board BOARD --calibrate samples.npy` to quantize it."
+    )

@@ -113,7 +113,7 @@ def test_layers_out_of_order_are_refused(data):
         ("tflm_mnist_lstm_int8.tflite", "UNIDIRECTIONAL_SEQUENCE_LSTM, layer 0"),
         # This one's operator codes are in the schema's newer field only.
         ("cfu_presence_320x240_int8.tflite", "PAD, layers 0, 7"),
-        ("onnxzoo_mnist_cntk_float.onnx", "not a TFLite model"),
+        ("onnxzoo_mnist_cntk_float.onnx", "--calibrate samples.npy"),
         ("missing.tflite", "No such file"),
         ("", "Is a directory"),
     ],

@@ -1,0 +1,110 @@
+"""Opens an ONNX file. Nothing here knows what an operator means."""
+
+from collections.abc import Iterable
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.inliner import inline_local_functions
+
+from .errors import ConvloomError
+from .runtime_samples import Port
+
+OLDEST_OPSET = 7  # older ones broadcast in another way, and onnxruntime lacks them too
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def parse(data: bytes, path: Path) -> Any:
+    """The model, with its external weights read in."""
+    damaged = ConvloomError(f"{path.name} is truncated or damaged. Copy, download or export the model again.")
+    try:
+        model = onnx.load_model_from_string(data)
+    except DecodeError as error:
+        raise damaged from error
+    if not (opset(model) and model.graph.output and inputs(model)):
+        raise damaged
+    if opset(model) < OLDEST_OPSET:
+        raise ConvloomError(f"{path.name} has opset {opset(model)}. Export it with opset {OLDEST_OPSET} or newer.")
+    try:
+        # It refuses a location that leaves the folder, by its path or through a link.
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (onnx.checker.ValidationError, OSError, ValueError, TypeError) as error:
+        raise ConvloomError(
+            f"{path.name} keeps its weights in another file, which cannot be read: {printable(error)}\n"
+            "Put that file in the model's folder, itself and not a link to it."
+        ) from error
+    try:
+        model = inline_local_functions(model) if model.functions else model
+        needed_nodes(model)
+    except (onnx.checker.ValidationError, CycleError, KeyError, RuntimeError) as error:
+        raise damaged from error
+    return model
+
+
+def printable(text: object) -> str:
+    return "".join(filter(str.isprintable, str(text)))
+
+
+def opset(model: Any) -> int:
+    return next((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), 0)
+
+
+def kind(node: Any) -> str:
+    return printable(node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}")
+
+
+def inputs(model: Any) -> list[Any]:
+    """Old files list their weights as inputs too."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [entry for entry in model.graph.input if entry.name not in weights]
+
+
+def port(entry: Any) -> Port:
+    """A dynamic batch size is 1, and any other unknown size is 0."""
+    tensor = entry.type.tensor_type
+    shape = tuple(max(dim.dim_value, int(axis == 0)) for axis, dim in enumerate(tensor.shape.dim))
+    known = tensor.elem_type in onnx.helper.get_all_tensor_dtypes()
+    return Port(entry.name, shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if known else np.dtype("V"))
+
+
+def needed_nodes(model: Any) -> list[tuple[int, Any]]:
+    """The nodes that the outputs need, with their numbers in the file, and each after those that it reads."""
+    graph = model.graph
+    given = {"", *(entry.name for entry in (*graph.input, *graph.initializer))}
+    writers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+
+    def sources(names: Iterable[str]) -> set[int]:
+        return {writers[name] for name in names if name not in given}
+
+    needs: dict[int, set[int]] = {}
+    due = sources(entry.name for entry in graph.output)
+    while due:
+        index = due.pop()
+        needs[index] = sources(graph.node[index].input)
+        due |= needs[index] - needs.keys()
+    in_order = all(source < index for index, indices in needs.items() for source in indices)
+    order = sorted(needs) if in_order else TopologicalSorter(needs).static_order()
+    return [(index, graph.node[index]) for index in order]
+
+
+def is_float(model: Any) -> bool:
+    """Whether nothing in it is quantized."""
+    return not any(word in kind(node) for node in model.graph.node for word in ("uantize", "QLinear", "QGemm"))
+
+
+def inferred_ports(model: Any) -> dict[str, Port]:
+    """The tensors whose shape and type the `onnx` package can work out, at a batch size of 1."""
+    fixed = onnx.ModelProto()
+    fixed.CopyFrom(model)
+    for entry in inputs(fixed):
+        for dim, size in zip(entry.type.tensor_type.shape.dim, port(entry).shape, strict=True):
+            dim.dim_value = size
+    try:
+        graph = onnx.shape_inference.infer_shapes(fixed, data_prop=True).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return {}
+    ports = map(port, (*graph.value_info, *graph.output))
+    return {each.name: each for each in ports if each.shape and min(each.shape) > 0}
