@@ -61,6 +61,20 @@ def round_away(x: ArrayLike) -> NDArray[np.float64]:
     return np.trunc(wide + np.copysign(0.5, wide))
 
 
+def ratio_for_ties_away(ratio: float) -> float:
+    """A 31-bit ratio with which `multiply_half_even` gives `round_away(x * ratio)` over int8; else the nearest.
+
+    One that is a little too large breaks exact ties away from zero.
+    """
+    m, e = quantize_multiplier(ratio)
+    # Both roundings are odd functions and change only at the halves, so the sums around each half prove the rest.
+    halves = ((np.arange(256) + 0.5) / max(ratio, 2**-32)).clip(0, 2**31).astype(np.int64)
+    sums = halves[:, None] + np.arange(-1, 2)
+    expected = round_away(sums * ratio)
+    exact = (m + step for step in (0, 1, -1) if np.array_equal(multiply_half_even(sums, m + step, e), expected))
+    return float(np.ldexp(float(next(exact, m)), e - 31))
+
+
 def mean_multipliers(layer: Mean, bits: int = 31) -> Multiplier:
     """For each output pixel. TFLite divides the multiplier as an integer, which can leave `m` as low as 2**29."""
     ratio = layer.inputs[0].scale / layer.output.scale

@@ -1,18 +1,36 @@
 """Reads a .tflite file into a `Graph`, or refuses it with everything that stands in the way."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 
+import numpy as np
+
+from . import golden, host
+from .ends import STRANDED, stranded
 from .errors import ConvloomError
-from .graph import Graph, Layer
+from .graph import Graph, Layer, Tensor
+from .passes import rewrite, simplify, tabulate
+from .problems import FIX_SHAPE, REPLACE, Problems, Unsupported, require
+from .tflite_dilation import unbatch
 from .tflite_file import ABSENT, IDENTIFIER, Damaged, File, parse
-from .tflite_node import FIX_SHAPE, QUANTIZE, REPLACE, Node, Scope, Unsupported, full_shape, require
+from .tflite_node import (
+    OFFSETS,
+    PLAIN,
+    Node,
+    Scope,
+    full_shape,
+)
 from .tflite_operators import OPERATORS
+
+_Problems = Problems  # the ONNX reader takes it from here
 
 
 def read_tflite(data: bytes, name: str) -> Graph:
     """`name` is the graph's name, and the model's in messages."""
+    return read_indexed(data, name)[0]
+
+
+def read_indexed(data: bytes, name: str) -> tuple[Graph, dict[Tensor, int]]:
+    """Also gives the file's index of each layer's output that the runtime has too, uint8 ones 128 higher."""
     if data[4:8] != IDENTIFIER:
         raise ConvloomError(f"{name} is not a TFLite model. Give a .tflite file that is quantized to int8.")
     try:
@@ -21,38 +39,57 @@ def read_tflite(data: bytes, name: str) -> Graph:
     except Damaged as error:
         raise ConvloomError(f"{name} is truncated or damaged. Copy, download or convert the model again.") from error
 
-    scope, problems, layers = Scope(file), _Problems(), []
+    reordered = unbatch(file)
+    scope, problems, layers = Scope(file), Problems(), []
     for index, operator in enumerate(file.operators):
         with problems.of(operator.kind, index):
-            if layer := read_operator(scope, index):
-                layers.append(layer)
+            layers += read_operator(scope, index)
+    inputs, outputs = [], []
     for position, index in enumerate(file.inputs):
         with problems.of("input", position):
-            _check_input(scope, index)
+            inputs.append(_input(scope, index, layers))
     for position, index in enumerate(file.outputs):
         with problems.of("output", position):
-            scope.activation(index)
+            outputs.append(_output(scope, index, layers))
+    graph = rewrite(Graph(name, tuple(inputs), tuple(outputs), tuple(layers)), tabulate)
+    for layer in stranded(graph):
+        number, kind = layer.name.split()
+        with problems.of(kind, int(number)):
+            raise Unsupported(STRANDED, REPLACE)
     problems.refuse(name)
-    if not (layers and file.inputs and file.outputs):
+    if not (layers and inputs and outputs):
         raise ConvloomError(f"{name} has no inputs, layers or outputs. Convert the model again from its source.")
-    inputs, outputs = (tuple(map(scope.activation, indices)) for indices in (file.inputs, file.outputs))
-    return Graph(name, inputs, outputs, tuple(layers))
+    graph = simplify(graph)
+    indices = {tensor: index for index, tensor in scope.tensors.items() if index not in reordered}
+    indices |= zip(outputs, file.outputs, strict=True)
+    return graph, {layer.output: indices[layer.output] for layer in graph.layers if layer.output in indices}
 
 
-def read_operator(scope: Scope, index: int) -> Layer | None:
-    """The operator's layer, or None if it folds to a constant."""
+def read_operator(scope: Scope, index: int) -> list[Layer]:
+    """The operator's layers: none if it folds to constants."""
     operator = scope.file.operators[index]
-    if operator.kind not in OPERATORS:
-        converts = operator.kind in ("QUANTIZE", "DEQUANTIZE")
-        raise Unsupported("the operator is not supported", QUANTIZE if converts else REPLACE)
-    definition = OPERATORS[operator.kind]
+    require(operator.kind in OPERATORS, "the operator is not supported", REPLACE)
+    definition, count = OPERATORS[operator.kind], len(operator.outputs)
     require(operator.options_type in (definition.options, "NONE"), f"it has {operator.options_type}")
-    require(len(operator.outputs) == 1, f"it has {len(operator.outputs)} outputs")
-    result = definition.read(Node(scope, operator, f"{index} {operator.kind}"))
-    if isinstance(result, Layer):
-        return result
-    scope.folded[operator.outputs[0]] = result
-    return None
+    require(count == 1 or (count and definition.splits), f"it has {count} outputs")
+    node = Node(scope, operator, f"{index} {operator.kind}")
+    definition.read(node)
+    read = {tensor for layer in node.layers for tensor in layer.inputs}
+    sources = [index for index in operator.inputs if scope.tensors.get(index) in read]
+    if not any(map(scope.is_constant, sources)):
+        return node.layers
+    require(all(map(scope.is_constant, sources)), "an operand is a constant", REPLACE)
+    _fold(node, sources)
+    return []
+
+
+def _fold(node: Node, sources: list[int]) -> None:
+    scope = node.scope
+    inputs = tuple(map(scope.tensor, sources))
+    arrays = [scope.constant(i, [*OFFSETS, *PLAIN], "constants").reshape(1, *scope.tensor(i).shape) for i in sources]
+    values = golden.run(Graph(node.name, inputs, (), tuple(node.layers)), arrays)
+    for index in node.operator.outputs:
+        scope.folded[index] = values[scope.tensor(index)].reshape(full_shape(scope.file.tensors[index]))
 
 
 def _check_order(file: File) -> None:
@@ -67,34 +104,29 @@ def _check_order(file: File) -> None:
         raise Damaged
 
 
-def _check_input(scope: Scope, index: int) -> None:
-    scope.activation(index)
-    tensor = scope.file.tensors[index]
-    shape = full_shape(tensor)
-    require(-1 not in tensor.signature[1:], f"the shape {tensor.signature} is dynamic", FIX_SHAPE)
-    require(len(shape) == 1 or shape[0] == 1, f"the batch size is {shape[0]}", FIX_SHAPE)
+def _input(scope: Scope, index: int, layers: list[Layer]) -> Tensor:
+    """The model's own input. If that is uint8, its conversion goes in front of the layers."""
+    tensor, stored = _end(scope, index), scope.file.tensors[index]
+    shape = full_shape(stored)
+    require(-1 not in stored.signature[1:], f"the shape {stored.signature} is dynamic", FIX_SHAPE)
+    require(
+        shape and (len(shape) == 1 or shape[0] == 1), f"the batch size is {shape[0] if shape else 'missing'}", FIX_SHAPE
+    )
+    if tensor.dtype == np.uint8:
+        layers.insert(0, host.shift("input FROM_UINT8", tensor, scope.tensor(index)))
+    return tensor
 
 
-class _Problems:
-    """Gathers refusals, with one line for all the layers of a kind that share a reason."""
+def _output(scope: Scope, index: int, layers: list[Layer]) -> Tensor:
+    tensor = _end(scope, index)
+    if tensor.dtype == np.uint8:
+        layers.append(host.shift("output TO_UINT8", scope.tensor(index), tensor))
+    return tensor
 
-    def __init__(self) -> None:
-        self._places: dict[tuple[str, str], list[str]] = defaultdict(list)
-        self._advice: dict[str, None] = {}
 
-    @contextmanager
-    def of(self, kind: str, index: int) -> Iterator[None]:
-        try:
-            yield
-        except Unsupported as problem:
-            self._places[kind, problem.reason].append(str(index))
-            self._advice[problem.advice] = None
-
-    def refuse(self, name: str) -> None:
-        lines = []
-        for (kind, reason), indices in self._places.items():
-            numbers = f"{'s' * (len(indices) > 1)} {', '.join(indices)}"
-            place = kind + numbers if kind in ("input", "output") else f"{kind}, layer{numbers}"
-            lines.append(f"  {place}: {reason}")
-        if lines:
-            raise ConvloomError("\n".join([f"{name} cannot be compiled:", *lines, *self._advice]))
+def _end(scope: Scope, index: int) -> Tensor:
+    require(not scope.is_constant(index), "it is a constant", REPLACE)
+    tensor = scope.tensor(index)
+    if scope.file.tensors[index].type == "UINT8":
+        return replace(tensor, zero_point=tensor.zero_point + host.UINT8_OFFSET, dtype=np.uint8)
+    return tensor

@@ -1,34 +1,55 @@
-"""Folds the arithmetic on shapes that Keras leaves in front of RESHAPE when the batch size is dynamic."""
+"""Folds the arithmetic on shapes that Keras leaves in a model whose batch size is dynamic."""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .tflite_node import REPLACE, Node, full_shape, require
+from .problems import REPLACE, require
+from .tflite_elementwise import broadcast_shape
+from .tflite_node import (
+    INTEGERS,
+    Node,
+    checked_axis,
+)
 
 
-def fold_shape(node: Node) -> NDArray[np.int32]:
-    return np.array(full_shape(node.stored(0)), np.int32)
+def shape(node: Node) -> None:
+    _fold(node, np.array(node.shape()))
 
 
-def fold_strided_slice(node: Node) -> NDArray[np.int32]:
-    shape, *bounds = _operands(node, 4)
-    plain = not any(node.option(name) for name in ("EllipsisMask", "NewAxisMask", "Offset"))
-    require(plain and shape.ndim == 1 and all(x.size == 1 for x in bounds), "the slice is not a plain one", REPLACE)
-    begin, end, stride = (x.item() for x in bounds)
-    require(stride, "the stride is 0")
-    start = None if node.option("BeginMask") & 1 else begin
-    if node.option("ShrinkAxisMask") & 1:
-        require(-len(shape) <= (start or 0) < len(shape), f"the shape has no axis {begin}")
-        return np.array(shape[start or 0])
-    return shape[start : None if node.option("EndMask") & 1 else end : stride]
+def cast(node: Node) -> None:
+    _fold(node, _operand(node, 0))
 
 
-def fold_pack(node: Node) -> NDArray[np.int32]:
-    sizes = _operands(node, len(node.operator.inputs))
-    require(all(size.ndim == 0 for size in sizes), "only single numbers can be packed", REPLACE)
-    return np.array(sizes, np.int32)
+def reduce_prod(node: Node) -> None:
+    values = _operand(node, 0)
+    axes = {checked_axis(axis, values.ndim) for axis in node.integers(1, "axes")}
+    _fold(node, values.prod(tuple(axes), keepdims=bool(node.option("KeepDims"))))
 
 
-def _operands(node: Node, count: int) -> list[NDArray[np.int32]]:
-    require(node.stored(0).type == "INT32", "it is supported on shapes, not on activations", REPLACE)
-    return [node.constant(position, np.int32, "operands") for position in range(count)]
+def arithmetic(function: np.ufunc, otherwise: Callable[[Node], None] | None = None) -> Callable[[Node], None]:
+    """Reads an operator with two operands: by `function` if they are shapes, and else by `otherwise`."""
+
+    def read(node: Node) -> None:
+        if otherwise and node.stored(0).type not in INTEGERS:
+            return otherwise(node)
+        first, second = _operand(node, 0), _operand(node, 1)
+        broadcast_shape(node)
+        require(function is not np.floor_divide or second.all(), "it divides by 0")
+        _fold(node, function(first, second))
+
+    return read
+
+
+def _operand(node: Node, position: int) -> NDArray[Any]:
+    shapes = node.stored(position).type in INTEGERS and node.is_constant(position)
+    require(shapes, "it is supported on shapes, not on activations", REPLACE)
+    return node.constant(position, INTEGERS, "operands")
+
+
+def _fold(node: Node, values: Any) -> None:
+    output = node.result(np.shape(values))
+    require(output.dtype in (np.int32, np.int64), "the output is not int32 or int64", REPLACE)
+    node.scope.folded[node.operator.outputs[0]] = np.asarray(values).astype(output.dtype)

@@ -1,14 +1,14 @@
 """From a graph to the operations of an engine, and the steps left to the host."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import singledispatchmethod
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from convloom.model.arithmetic import quantize_multiplier
+from convloom.model.ends import split_ends
 from convloom.model.errors import ConvloomError
 from convloom.model.forms import ungrouped
 from convloom.model.graph import (
@@ -18,7 +18,6 @@ from convloom.model.graph import (
     Dense,
     Depthwise,
     Graph,
-    Host,
     Layer,
     MaxPool,
     Reshape,
@@ -53,29 +52,40 @@ def lower(graph: Graph, scale_bits: int) -> Lowered:
             f"{graph.name} has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs, and convloom runs models "
             "with one of each. Save the part that you need as a model of its own."
         )
-    layers: list[Layer] = []
-    needed = {graph.outputs[0]}
-    for layer in reversed(graph.layers):
-        if layer.output in needed:
-            layers.insert(0, layer)
-            needed.update(layer.inputs)
-    on_chip = next((index for index, layer in enumerate(layers) if isinstance(layer, Host)), len(layers))
-    result = layers[on_chip].inputs[0] if on_chip < len(layers) else graph.outputs[0]
+    ends = split_ends(graph)
+    core, source = ends.core, graph.inputs[0]
+    if source.dtype != np.int8:
+        raise ConvloomError(
+            f"The input of {graph.name} is {np.dtype(source.dtype)}. Save the model with an int8 input."
+        )
+    refused = [layer for layer in core.layers if not _can_lower(layer)]
+    # The host takes each end as one chain of steps.
+    refused += [layer for layer in (*ends.before, *ends.after) if len(layer.inputs) > 1]
+    if refused:
+        names = ", ".join(dict.fromkeys(layer.name for layer in refused))
+        raise ConvloomError(
+            f"The hardware cannot run these layers of {graph.name}: {names}. Cut the model before them."
+        )
 
-    scaling = _input_scaling(layers[:on_chip])
-    lowering = _Lowering(scaling[-1].output if scaling else graph.inputs[0], scale_bits)
-    for layer in layers[len(scaling) : on_chip]:
+    lowering = _Lowering(core.inputs[0], scale_bits)
+    for layer in core.layers:
         lowering.add(layer)
-    store = Store("output", lowering.map_of(result))
+    store = Store("output", lowering.map_of(core.outputs[0]))
     operations = (*lowering.operations, store)
-    return Lowered(graph, operations, _fuse_pools(operations), result, tuple(layers[on_chip:]), scaling)
+    return Lowered(graph, operations, _fuse_pools(operations), core.outputs[0], ends.after, ends.before)
 
 
-def _input_scaling(layers: list[Layer]) -> tuple[Layer, ...]:
-    """The first layers with a constant, while no other reads their input, unless they are all the work there is."""
-    uses = Counter(tensor for layer in layers for tensor in layer.inputs)
-    scaling = tuple(takewhile(lambda layer: isinstance(layer, WithConstant) and uses[layer.inputs[0]] == 1, layers))
-    return () if all(isinstance(layer, Reshape) for layer in layers[len(scaling) :]) else scaling
+def _can_lower(layer: Layer) -> bool:
+    match layer:
+        case Weighted():
+            return layer.rounding is Rounding.DOUBLE and layer.weights.dtype == np.int8
+        case Add():
+            return layer.signs == (1, 1) and layer.inputs[0].shape == layer.inputs[1].shape
+        case WithConstant():
+            return layer.values.ndim == 1
+        case AveragePool():
+            return not layer.offset
+    return isinstance(layer, MaxPool | Reshape)
 
 
 def _fuse_pools(operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
@@ -101,10 +111,6 @@ def _fuse_pools(operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
         else:
             result.append(pool)
     return tuple(result)
-
-
-def _refusal(layer: Layer) -> ConvloomError:
-    return ConvloomError(f"Layer {layer.name} cannot run on the hardware. Cut the model before it.")
 
 
 class _Lowering:
@@ -150,8 +156,6 @@ class _Lowering:
         }
 
     def _weighted(self, layer: Weighted, mode: Mode, weights: Any, **geometry: Any) -> None:
-        if layer.rounding is not Rounding.DOUBLE or layer.weights.dtype != np.int8:
-            raise _refusal(layer)
         zero = layer.inputs[0].zero_point
         bias = layer.bias - zero * layer.weights.reshape(len(layer.bias), -1).sum(axis=1, dtype=np.int64)
         self.operations.append(
@@ -170,7 +174,7 @@ class _Lowering:
 
     @singledispatchmethod
     def add(self, layer: Layer) -> None:
-        raise _refusal(layer)
+        raise NotImplementedError(type(layer).__name__)
 
     @add.register
     def _reshape(self, layer: Reshape) -> None:

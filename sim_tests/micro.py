@@ -4,21 +4,16 @@ import numpy as np
 from tflite_micro.python.tflite_micro import runtime
 
 from convloom.model.tflite_file import parse
+from convloom.model.tflite_writer import write_tflite
 
 
 def run_micro(data, x):
     """The model's outputs, as a list of arrays with a row a sample. `x` is an array, or a list for several inputs."""
-    return _run(data, x, parse(data).outputs)
+    return micro_indexed(data, x, parse(data).outputs)
 
 
-def micro_tensors(data, x):
-    """The output of each layer of the model's `Graph`, in order, with a row a sample."""
-    file = parse(data)
-    outputs = [operator.outputs[0] for operator in file.operators]
-    return _run(data, x, [index for index in outputs if file.tensors[index].type == "INT8"])
-
-
-def _run(data, x, indices):
+def micro_indexed(data, x, indices):
+    data = write_tflite(parse(data))  # without any offline memory plan, which would not keep all tensors
     config = runtime.InterpreterConfig.kPreserveAllTensors
     interpreter = runtime.Interpreter.from_bytes(data, arena_size=1 << 24, intrepreter_config=config)
     rows = []

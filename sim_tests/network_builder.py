@@ -1,11 +1,13 @@
 """Builds real .tflite files with random weights, calibrated so that each layer's outputs spread over int8."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
 import tflite
 
 from convloom.model import golden
+from convloom.model.graph import Graph
 from convloom.model.tflite_file import ABSENT, File, FileOperator, FileTensor
 from convloom.model.tflite_node import Scope
 from convloom.model.tflite_operators import OPERATORS
@@ -14,6 +16,7 @@ from convloom.model.tflite_writer import write_tflite
 
 SPREAD = 45  # the standard deviation that outputs aim for
 MAX_BIAS = 2**31 - 2**27  # leaves room for the sum, so that the runtime does not overflow
+ARITHMETIC = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}
 SCALES = {"NONE": (0.02, 0.2), "RELU": (0.02, 0.2), "RELU6": (0.02, 0.06), "RELU_N1_TO_1": (0.008, 0.03)}
 
 
@@ -43,9 +46,14 @@ class Network:
     def shape(self, tensor=None):
         return self._samples[self.last if tensor is None else tensor].shape[1:]
 
-    def conv(self, channels, kernel=3, stride=1, padding="SAME", dilation=1, source=None, **values):
+    def real(self, tensor):
+        """The calibration samples at a tensor, as real numbers."""
+        stored = self.file.tensors[tensor]
+        return stored.scales * (self._samples[tensor] - stored.zero_points)
+
+    def conv(self, channels, kernel=3, stride=1, padding="SAME", dilation=1, source=None, groups=1, **values):
         size, options = self._window(source, kernel, stride, padding, dilation)
-        weights_shape = (channels, *_pair(kernel), self.shape(source)[-1])
+        weights_shape = (channels, *_pair(kernel), self.shape(source)[-1] // groups)
         return self.weighted("CONV_2D", source, (1, *size, channels), weights_shape, options, **values)
 
     def depthwise(self, kernel=3, stride=1, padding="SAME", dilation=1, multiplier=1, source=None, **values):
@@ -68,12 +76,19 @@ class Network:
     def average_pool(self, size=2, stride=None, padding="VALID", activation="NONE", source=None):
         return self._pool("AVERAGE_POOL_2D", size, stride or size, padding, activation, source)
 
-    def add(self, other, activation="NONE", scale=None, zero_point=None, source=None):
+    def add(self, other, activation="NONE", scale=None, zero_point=None, source=None, kind="ADD"):
+        """Or SUB or MUL. The two may broadcast."""
         inputs = (self._source(source), other)
         tensors = [self.file.tensors[index] for index in inputs]
-        real = sum(t.scales * (self._samples[i] - t.zero_points) for i, t in zip(inputs, tensors, strict=True))
-        output = self._calibrated(tensors[0], real, activation, scale, zero_point)
-        return self._append("ADD", inputs, output, _fused(activation))
+        shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
+        reals = (
+            self.real(index).reshape(-1, *np.broadcast_shapes(tensor.shape, [1] * len(shape)))
+            for index, tensor in zip(inputs, tensors, strict=True)
+        )
+        output = self._calibrated(
+            replace(tensors[0], shape=shape), ARITHMETIC[kind](*reals), activation, scale, zero_point
+        )
+        return self._append(kind, inputs, output, _fused(activation))
 
     def with_constant(
         self, kind, shape=None, *, constant_first=False, values=None, constant_scale=None, constant_zero_point=None,
@@ -90,12 +105,11 @@ class Network:
         constant = self._constant(values.astype(np.int8), [constant_scale])
         self.file.tensors[constant].zero_points += constant_zero_point
         order = slice(None, None, -1 if constant_first else 1)
-        reals = (
-            tensor.scales * (self._samples[source] - tensor.zero_points),
-            constant_scale * (values - constant_zero_point),
+        reals = self.real(source), constant_scale * (values - constant_zero_point)
+        real = ARITHMETIC[kind](*reals[order])
+        output = self._calibrated(
+            replace(tensor, shape=np.broadcast_shapes(tensor.shape, shape)), real, activation, scale, zero_point
         )
-        real = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}[kind](*reals[order])
-        output = self._calibrated(tensor, real, activation, scale, zero_point)
         return self._append(kind, (source, constant)[order], output, _fused(activation))
 
     def reshape(self, shape, source=None):
@@ -136,8 +150,10 @@ class Network:
         inputs = source, self._constant(np.broadcast_to(weights, weights_shape).astype(np.int8), [scale], axis)
 
         options = options | _fused(activation)
-        layer = self._layer(kind, inputs, output, options)
-        sums = golden.accumulate(layer, x).reshape(-1, channels)
+        if kind == "TRANSPOSE_CONV":
+            inputs = self._constant(np.int32(shape)), *inputs[::-1]
+        layer, values = self._evaluate(kind, inputs, (output,), options)
+        sums = golden.accumulate(layer, values[layer.inputs[0]]).reshape(-1, channels)
         mean = sums.mean(axis=0) * (bias is not False)
         if weight_scales is None:
             if ratio is None:
@@ -212,15 +228,21 @@ class Network:
         self.file.tensors.append(FileTensor(f"t{len(self.file.tensors)}", *fields))
         return len(self.file.tensors) - 1
 
-    def _layer(self, kind, inputs, output, options):
-        operator = FileOperator(kind, inputs, (output,), OPERATORS[kind].options, options)
-        return read_operator(Scope(File(self.file.tensors, [operator])), 0)
+    def _evaluate(self, kind, inputs, outputs, options):
+        """Samples the operator's outputs. Returns its last layer, and the samples of every tensor in it."""
+        scope = Scope(File(self.file.tensors, [FileOperator(kind, inputs, outputs, OPERATORS[kind].options, options)]))
+        layers, sources = read_operator(scope, 0), [index for index in inputs if index in self._samples]
+        graph = Graph(kind, tuple(map(scope.tensor, sources)), (), layers)
+        values = golden.run(graph, [self._samples[index] for index in sources])
+        self._samples |= {index: values[scope.tensor(index)] for index in outputs}
+        return layers[-1], values
 
     def _append(self, kind, inputs, output, options):
-        layer = self._layer(kind, inputs, output, options)
-        self.file.operators.append(FileOperator(kind, inputs, (output,), OPERATORS[kind].options, options))
-        self._samples[output] = golden.run_layer(layer, [self._samples[i] for i in inputs if i in self._samples])
-        self.last = output
+        """`output` may be a tuple."""
+        outputs = output if isinstance(output, tuple) else (output,)
+        self._evaluate(kind, inputs, outputs, options)
+        self.file.operators.append(FileOperator(kind, inputs, outputs, OPERATORS[kind].options, options))
+        self.last = outputs[-1]
         return self
 
 

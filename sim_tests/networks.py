@@ -3,12 +3,12 @@
 from math import prod
 
 import tflite
-from micro import micro_tensors, run_micro
+from micro import run_micro
 from network_builder import Network
 
 from convloom.model.tflite_file import ABSENT, enum_names, parse
 
-__all__ = ["Network", "micro_tensors", "random_network", "redraw", "run_micro"]
+__all__ = ["Network", "random_network", "redraw", "run_micro"]
 
 CHANNELS = [1, 2, 3, 5, 8, 16, 17, 37]
 KERNELS = [(1, 1), (1, 1), (3, 3), (3, 3), (2, 2), (1, 5), (4, 1), (2, 3), (5, 5), (1, 7)]

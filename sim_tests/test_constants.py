@@ -127,9 +127,8 @@ def test_what_counts_as_input_scaling(build, host_ops, rng):
 @pytest.mark.parametrize(
     ("tensor", "changes", "message"),
     [
-        (1, {"shape": (3, 1)}, "not a scalar or one value a channel"),
-        (1, {"shape": (2,), "data": bytes(2)}, "not a scalar or one value a channel"),
-        (1, {"shape": (1, 1, 1, 1, 3)}, "not a scalar or one value a channel"),
+        (1, {"shape": (2,), "data": bytes(2)}, "do not broadcast"),
+        (1, {"shape": (1, 1, 1, 1, 3)}, "is due"),
         (1, {"type": "INT16"}, "int16 constants"),
         (1, {"scales": [1, 2, 3], "zero_points": [0, 0, 0]}, "constants have a scale for each channel"),
         (2, {"scales": [1e-9]}, "scale is too small"),
@@ -141,14 +140,6 @@ def test_bad_tensor_is_refused(kind, tensor, changes, message, rng):
     file = parse(Network(rng, (3, 3, 3)).with_constant(kind).to_bytes())
     file.tensors[tensor] = replace(file.tensors[tensor], **changes)
     with pytest.raises(ConvloomError, match=message):
-        read_tflite(write_tflite(file), "net")
-
-
-@pytest.mark.parametrize("kind", ["SUB", "MUL"])
-def test_two_activations_are_refused(kind, rng):
-    file = parse(Network(rng, (3,)).with_constant(kind).to_bytes())
-    file.operators[0].inputs = (0, 0)
-    with pytest.raises(ConvloomError, match=f"{kind}, layer 0: neither operand is a constant"):
         read_tflite(write_tflite(file), "net")
 
 

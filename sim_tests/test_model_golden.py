@@ -2,11 +2,12 @@ from importlib.resources import files
 
 import numpy as np
 import pytest
-from networks import Network, micro_tensors, random_network, redraw
+from micro import micro_indexed
+from networks import Network, random_network, redraw
 
 from convloom.model import golden
 from convloom.model.graph import Weighted
-from convloom.model.tflite_reader import read_tflite
+from convloom.model.tflite_reader import read_indexed, read_tflite
 from convloom.samples import random_samples, read_samples
 
 MLPERF = {
@@ -28,10 +29,11 @@ MODELS = MLPERF | {
 
 def assert_equals_micro(data, *inputs):
     """Compares every tensor, on random samples unless some are given, and returns each layer's output."""
-    graph = read_tflite(data, "test")
+    graph, indices = read_indexed(data, "test")
     inputs = list(inputs) or [random_samples(tensor, 8, seed) for seed, tensor in enumerate(graph.inputs)]
     values = golden.run(graph, inputs)
-    for layer, expected in zip(graph.layers, micro_tensors(data, inputs), strict=True):
+    tensors = micro_indexed(data, inputs, [indices[layer.output] for layer in graph.layers])
+    for layer, expected in zip(graph.layers, tensors, strict=True):
         np.testing.assert_array_equal(values[layer.output], expected, layer.name, strict=True)
     return [values[layer.output] for layer in graph.layers]
 

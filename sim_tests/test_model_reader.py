@@ -5,7 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from network_operators import FullNetwork
 from networks import Network, run_micro
+from operator_cases import CASES
+from reference import samples_for
 
 from convloom.model import golden
 from convloom.model.errors import ConvloomError
@@ -52,7 +55,7 @@ def refusal(file):
         (CONV, BIAS, {"shape": (2,), "data": bytes(8)}, "2 biases for 3 channels"),
         (CONV, OUTPUT, {"shape": (1, 4, 4, 3)}, "(1, 4, 4, 3) where (1, 6, 6, 3) is due"),
         (CONV, OUTPUT, {"scales": [1e-20]}, "scale is too small"),
-        (DEPTHWISE, OUTPUT, {"shape": (1, 1, 1, 3)}, "ADD, layer 2: broadcasting"),
+        (DEPTHWISE, OUTPUT, {"shape": (1, 2, 1, 3)}, "ADD, layer 2: the shapes (1, 2, 1, 3) and (1, 6, 6, 3) do not"),
         (ADD, OUTPUT, {"scales": [1e-9]}, "ADD, layer 2: the output's scale is too small"),
         (POOL, OUTPUT, {"scales": [1]}, "differ in scale or zero point"),
         (RESHAPE, OUTPUT, {"shape": (1, 28)}, "27 values do not fill"),
@@ -88,10 +91,10 @@ def test_bad_option_is_refused(layer, options, message, data):
 
 def test_one_refusal_lists_every_layer(rng):
     file = parse(Network(rng, (4,)).dense(4).softmax().dense(4).dense(4).dense(4).to_bytes())
-    file.operators[0].kind = file.operators[4].kind = "GELU"
+    file.operators[0].kind = file.operators[4].kind = "COS"
     file.operators[3].kind = "DIV"
     assert refusal(file).splitlines()[1:] == [
-        "  GELU, layers 0, 4: the operator is not supported",
+        "  COS, layers 0, 4: the operator is not supported",
         "  SOFTMAX, layer 1: it runs on the host, so no layer may follow it",
         "  DIV, layer 3: the operator is not supported",
         "Rebuild those layers from the supported operators (docs/operators.md), or cut the model before them.",
@@ -107,12 +110,12 @@ def test_layers_out_of_order_are_refused(data):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("mlperf_ic_resnet8_float.tflite", "(?s)float32, not int8.*representative_dataset"),
-        ("mlperf_kws_dscnn_float.tflite", "float32, not int8"),
-        ("coral_mobilenetv1_025_128_uint8.tflite", "uint8, not int8"),
+        (
+            "mlperf_ic_resnet8_float.tflite",
+            r"(?s)float32, not int8.*plan mlperf_ic\S+ --board B --calibrate",
+        ),
+        ("mlperf_kws_dscnn_float.tflite", "(?s)float32, not int8.*--calibrate samples.npy$"),
         ("tflm_mnist_lstm_int8.tflite", "UNIDIRECTIONAL_SEQUENCE_LSTM, layer 0"),
-        # This one's operator codes are in the schema's newer field only.
-        ("cfu_presence_320x240_int8.tflite", "PAD, layers 0, 7"),
         ("onnxzoo_mnist_cntk_float.onnx", "--calibrate samples.npy"),
         ("missing.tflite", "No such file"),
         ("", "Is a directory"),
@@ -137,6 +140,83 @@ def test_damaged_file_is_refused_or_runs(data, rng):
         with suppress(ConvloomError):
             graph = read_tflite(damaged.tobytes(), "net")
             golden.run(graph, [random_samples(tensor, 1, 0) for tensor in graph.inputs])
+
+
+@pytest.mark.filterwarnings("error")
+def test_inconsistent_operator_is_refused_or_runs(rng):
+    for make in CASES.values():
+        data = make(rng)
+        for _ in range(25):
+            file = parse(data)
+            spoil(file, rng)
+            with suppress(ConvloomError):
+                graph = read_tflite(write_tflite(file), "net")
+                golden.run(graph, [samples_for(tensor, rng, 1) for tensor in graph.inputs])
+
+
+def spoil(file, rng):
+    """Changes one thing about one operator."""
+
+    def pick(choices):
+        return choices[rng.integers(len(choices))]
+
+    operator, number = pick(file.operators), pick([-70, -2, -1, 0, 1, 2, 3, 5, 2**31 - 1])
+    tensor = file.tensors[pick(operator.inputs + operator.outputs)]
+    match rng.integers(6):
+        case 0:
+            tensor.type = pick(["INT8", "UINT8", "INT32", "FLOAT32", "INT16"])
+        case 1:
+            tensor.shape = pick(
+                [tensor.shape[1:], (*tensor.shape, 1), (*tensor.shape[:-1], number), tensor.shape[::-1], ()]
+            )
+        case 2:
+            tensor.scales = tensor.scales * np.float32(pick([0, 1e-30, 1e-6, 1e6, 1e30]))
+        case 3:
+            inputs = operator.inputs
+            operator.inputs = pick([inputs[:-1], inputs[::-1], inputs[:1] * len(inputs), inputs[-1:] * len(inputs)])
+        case 4 if operator.options:
+            name = pick([*operator.options])
+            if not isinstance(old := operator.options[name], tuple):
+                operator.options[name] = not old if isinstance(old, bool) else min(number, 70)
+        case _ if tensor.type == "INT32" and tensor.data:
+            values = np.frombuffer(tensor.data, np.int32).copy()
+            values[rng.integers(len(values))] = number
+            tensor.data = values.tobytes()
+
+
+def test_shape_arithmetic_is_folded(rng):
+    """A reshape to (batch, 30, 2), by a detour through every operator that folds."""
+    net = FullNetwork(rng, (3, 4, 5)).reshape((30, 2))
+    file, reshape = net.file, net.file.operators.pop()
+
+    def fold(kind, inputs, shape, type="INT32", **options):
+        file.tensors.append(FileTensor(kind, shape, type))
+        file.operators.append(FileOperator(kind, inputs, (len(file.tensors) - 1,), OPERATORS[kind].options, options))
+        return len(file.tensors) - 1
+
+    shape = fold("CAST", (fold("SHAPE", (0,), (4,), "INT64", OutType=4),), (4,))
+    sizes = fold("GATHER", (shape, net.integers([1, 2, 3])), (3,))
+    size = fold("REDUCE_PROD", (sizes, net.integers([0])), (1,), KeepDims=True)
+    for kind, operand in [("MUL", 3), ("ADD", 9), ("SUB", 4), ("FLOOR_DIV", 6)]:
+        size = fold(kind, (size, net.integers([operand])), (1,))
+    batch = fold("SLICE", (shape, net.integers([0]), net.integers([1])), (1,))
+    file.operators.append(replace(reshape, inputs=(0, fold("CONCATENATION", (batch, size, net.integers([2])), (3,)))))
+    graph = read_tflite(net.to_bytes(), "net")
+    assert [(layer.name, layer.output.shape) for layer in graph.layers] == [("10 RESHAPE", (30, 2))]
+    file.operators[4].inputs = (file.operators[4].inputs[0], net.integers([4]))
+    assert "where (1, 40, 2) is due" in refusal(file)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda net: net.resize((8, 8), "RESIZE_BILINEAR").conv(2), "RESIZE_BILINEAR, layer 0: it runs on the host"),
+        (lambda net: net.to_float().to_float("SOFTMAX", Beta=1).from_float().conv(2), "SOFTMAX, layer 1: it runs on"),
+        (lambda net: net.in_batches((2, 2), lambda n: n.conv(2, 1).conv(2, 1), 0), "only around a convolution"),
+    ],
+)
+def test_operator_out_of_place_is_refused(build, message, rng):
+    assert message in refusal(parse(build(FullNetwork(rng, (4, 4, 3))).to_bytes()))
 
 
 def test_keras_flatten_with_a_dynamic_batch_is_folded(data):
@@ -165,5 +245,6 @@ def test_keras_flatten_with_a_dynamic_batch_is_folded(data):
 
 def test_docs_list_the_operators():
     page = (Path(__file__).parents[1] / "docs" / "operators.md").read_text()
+    page = page.partition("## TFLite operators")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| `(\w+)` \| (.*) \|$", page, re.MULTILINE)
     assert rows == [(kind, operator.summary) for kind, operator in OPERATORS.items()]
