@@ -98,10 +98,10 @@ def elu(node: Node) -> None:
 
 
 def gelu(node: Node) -> None:
-    def exact(x: NDArray[np.float32]) -> NDArray[np.float32]:
+    def exact(x: NDArray[Any]) -> NDArray[Any]:
         return x / 2 * _rounded(erfc, x * -sqrt(0.5))
 
-    def approximate(x: NDArray[np.float32]) -> NDArray[np.float32]:
+    def approximate(x: NDArray[Any]) -> NDArray[Any]:
         return x / 2 * (1 + _rounded(np.tanh, sqrt(2 / pi) * (x + 0.044715 * x * x * x)))
 
     _through_floats(node, approximate if node.option("Approximate") else exact)
