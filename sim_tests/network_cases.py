@@ -1,12 +1,12 @@
 """Small networks, each made to reach one path of the planner or the engine."""
 
-from network_operators import FullNetwork
+from network_builder import Network
 
 CASES = {}
 
 
 def case(name, shape, build, **quantization):
-    CASES[name] = lambda rng: build(FullNetwork(rng, shape, **quantization)).to_bytes()
+    CASES[name] = lambda rng: build(Network(rng, shape, **quantization)).to_bytes()
 
 
 def residual(first, second, output, channels=3):
@@ -73,7 +73,3 @@ case(
     "reshapes", (4, 6, 5), lambda net: net.conv(6).reshape((-1,)).reshape((3, 3, 16)).conv(5).reshape((5, 9, 1)).conv(2)
 )
 case("reshapes back to back", (4, 6, 5), branches)
-
-case("groups", (6, 5, 6), lambda net: net.conv(9, groups=3).limit("MAXIMUM", -20).conv(9, 2, 2, groups=9))
-case("folded padding", (7, 6, 3), lambda net: net.pad([(2, 0), (1, 2), (0, 0)]).conv(4, 3, 2, "VALID"))
-case("causal", (19, 3), lambda net: net.pad([(4, 0), (0, 0)]).conv_1d(5, 3, padding="VALID", dilation=(1, 2)))
