@@ -32,6 +32,9 @@ def quantize_tflite(data: bytes, samples: Arrays) -> bytes:
     model = files.read_model_from_bytearray(bytearray(data))
     for code in model.operatorCodes:  # older files set only the older field, and the quantizer sees them as all ADDs
         code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
+    for tensor in model.subgraphs[0].tensors:  # and it takes an empty list of scales for quantization
+        if tensor.quantization and (tensor.quantization.scale is None or not len(tensor.quantization.scale)):
+            tensor.quantization = None
     _widen_weights(model, schema)
     _name_tensors(model.subgraphs[0])
     names = _sign(model, schema)
@@ -60,7 +63,7 @@ def _widen_weights(model: Any, schema: Any) -> None:
         narrow = [t for t in tensors if t.type in WEIGHT_TYPES and model.buffers[t.buffer].data is not None]
         for tensor in narrow if output.type == TensorType.FLOAT32 else []:
             values = np.frombuffer(model.buffers[tensor.buffer].data, WEIGHT_TYPES[tensor.type]).astype(np.float32)
-            if (quantization := tensor.quantization) is not None and quantization.scale:
+            if quantization := tensor.quantization:
                 along = [-1 if axis == quantization.quantizedDimension else 1 for axis in range(len(tensor.shape))]
                 centred = values.reshape(tensor.shape) - np.reshape(quantization.zeroPoint, along)
                 values = (centred * np.reshape(quantization.scale, along)).astype(np.float32)
@@ -68,7 +71,9 @@ def _widen_weights(model: Any, schema: Any) -> None:
             model.buffers.append(schema.BufferT(data=values.ravel().view(np.uint8)))
             tensor.type, tensor.buffer, tensor.quantization = TensorType.FLOAT32, len(model.buffers) - 1, None
         if code.builtinCode == BuiltinOperator.DEQUANTIZE and model.buffers[tensors[0].buffer].data is not None:
-            output.buffer, tensors[0].buffer = tensors[0].buffer, 0
+            # The output becomes the constant. The quantizer reads every tensor, so the input keeps one value.
+            model.buffers.append(schema.BufferT(data=np.zeros(4, np.uint8)))
+            output.buffer, tensors[0].buffer, tensors[0].shape = tensors[0].buffer, len(model.buffers) - 1, [1]
         else:
             kept.append(operator)
     graph.operators = kept

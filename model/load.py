@@ -1,11 +1,12 @@
 """Opens a model file."""
 
-import shlex
 from os import PathLike
 from pathlib import Path
+from shlex import quote
 
 from .errors import ConvloomError
 from .graph import Graph
+from .problems import CALIBRATE
 from .tflite_file import IDENTIFIER
 from .tflite_reader import read_tflite
 
@@ -45,7 +46,4 @@ def is_tflite(data: bytes) -> bool:
 
 
 def _needs_calibration(file: Path) -> ConvloomError:
-    return ConvloomError(
-        f"{file.name} computes in float32, not int8. Save some typical inputs as samples.npy, one a row, and run "
-        f"`convloom plan {shlex.quote(str(file))} --board BOARD --calibrate samples.npy` to quantize it."
-    )
+    return ConvloomError(f"{file.name} computes in float, not int8.\n{CALIBRATE.replace('MODEL', quote(str(file)))}")

@@ -12,8 +12,8 @@ from .onnx_layout import arranged
 from .onnx_node import QUANTIZE, Node, require
 from .onnx_quantization import early_layout, quantization
 from .onnx_values import BYTES, FLOAT, Quantization, View, exact
+from .problems import FIX_SHAPE, Unsupported
 from .runtime_samples import Port
-from .tflite_node import FIX_SHAPE, Unsupported
 
 
 def read_input(node: Node, port: Port, reader: Node | None) -> tuple[Tensor, View]:

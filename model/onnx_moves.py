@@ -11,9 +11,10 @@ from . import moves
 from .graph import Concat
 from .onnx_host import on_host
 from .onnx_layout import arranged, from_order, stored_order
-from .onnx_node import EXPORT_AGAIN, Node, require
+from .onnx_node import Node, require
 from .onnx_quantization import rounded
 from .onnx_values import Activation, Array, Quantization, Scaled, Unrounded, Value, View
+from .problems import CONVERT_AGAIN
 
 PAD_MODES = ("constant", "reflect", "edge", "wrap")  # numpy has the same names
 
@@ -119,7 +120,7 @@ def split(node: Node) -> list[Activation]:
     axis = node.axis(node.attribute("axis", 0))
     size, count = node.activation().shape[axis], len(node.outputs)
     ends = np.cumsum(node.argument(1, "split") or [-(-size // count)] * count)
-    require(len(ends) == count and ends[-1] >= size, "its parts do not make up its input", EXPORT_AGAIN)
+    require(len(ends) == count and ends[-1] >= size, "its parts do not make up its input", CONVERT_AGAIN)
     return [
         commuting(node, partial(gathered, node, indices={axis: part}), position=position)
         for position, part in enumerate(np.split(np.arange(size), ends[:-1]))
@@ -147,7 +148,7 @@ def expand(node: Node) -> Activation:
 
 def pad(node: Node) -> Activation:
     value, mode, pads = node.activation(), node.attribute("mode", "constant"), node.argument(1, "pads")
-    require(mode in PAD_MODES, "the padding is of no known kind", EXPORT_AGAIN)
+    require(mode in PAD_MODES, "the padding is of no known kind", CONVERT_AGAIN)
     axes = map(node.axis, node.argument(3, "axes") or range(len(value.shape)))
     pairs = zip(axes, np.reshape(pads, (2, -1)).T.tolist(), strict=True)
     widths = {axis: pair for axis, pair in pairs if any(pair)}
@@ -172,7 +173,7 @@ def concat(node: Node) -> Activation:
         return on_host(node)
     axis = node.axis(node.attribute("axis"))
     others = {value.shape[:axis] + value.shape[axis + 1 :] for value in node.activations}
-    require(len(others) == 1, "its inputs differ in shape", EXPORT_AGAIN)
+    require(len(others) == 1, "its inputs differ in shape", CONVERT_AGAIN)
 
     def move(*views: View) -> View:
         order = _order(list(views), axis)

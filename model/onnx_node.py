@@ -7,21 +7,20 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from . import problems
 from .graph import Layer, Tensor
 from .onnx_values import Activation, Array, Quantization, Scaled, Value, View, plain
-from .tflite_node import Unsupported
+from .problems import CONVERT_AGAIN, Unsupported
 
-EXPORT_AGAIN = "Export the model again from its source: the file is damaged or inconsistent."
-REPLACE = "Rebuild those layers from the supported operators (docs/onnx.md), or cut the model before them."
+REPLACE = problems.REPLACE.replace("operators.md", "onnx.md")
 QUANTIZE = (
     "Quantize every operator statically, to 8 bits. Given the float model, "
-    "`convloom plan MODEL --board BOARD --calibrate samples.npy` does that."
+    "`convloom plan FLOAT.onnx --board B --calibrate samples.npy` does that."
 )
 
 
 def require(condition: object, reason: str, advice: str = REPLACE) -> None:
-    if not condition:
-        raise Unsupported(reason, advice)
+    problems.require(condition, reason, advice)
 
 
 @dataclass
@@ -69,7 +68,7 @@ class Node:
     def value(self, position: int = 0) -> Value:
         value = self.inputs[position] if self.has(position) else None
         if value is None:
-            raise Unsupported(f"input {position} is missing", EXPORT_AGAIN)
+            raise Unsupported(f"input {position} is missing", CONVERT_AGAIN)
         return value
 
     def activation(self, position: int = 0) -> Activation:
@@ -101,11 +100,11 @@ class Node:
     def axis(self, axis: int) -> int:
         """Counted from the front of the first input."""
         rank = len(self.value().shape)
-        require(-rank <= axis < rank, f"its input has no axis {axis}", EXPORT_AGAIN)
+        require(-rank <= axis < rank, f"its input has no axis {axis}", CONVERT_AGAIN)
         return axis % rank
 
     def tensor(self, shape: Sequence[int], target: Quantization) -> Tensor:
-        require(min(shape) > 0, "its output is empty", EXPORT_AGAIN)
+        require(min(shape) > 0, "its output is empty", CONVERT_AGAIN)
         return Tensor(self.outputs[0], tuple(map(int, shape)), *target)
 
     @property

@@ -11,9 +11,10 @@ from . import forms
 from .graph import Mul, Rounding
 from .onnx_host import on_host
 from .onnx_layout import arranged, from_order, stored_order
-from .onnx_node import EXPORT_AGAIN, Node, require
+from .onnx_node import Node, require
 from .onnx_quantization import curve_of, looked_up
 from .onnx_values import FLOAT, Activation, Array, Curve, Quantization, Unrounded, View, plain
+from .problems import CONVERT_AGAIN
 
 Scaling = Callable[[Quantization, Array, Array], View]  # as `Unrounded.scaled`
 ONE, ZERO = np.ones(()), np.zeros(())
@@ -62,7 +63,7 @@ def _scaling(node: Node) -> Scaling | None:
     (value,), (gain, offset) = node.activations, terms
     if np.broadcast_shapes(value.shape, gain.shape, offset.shape) != value.shape:
         return None
-    require(np.isfinite(gain).all() and np.isfinite(offset).all(), "a constant is out of range", EXPORT_AGAIN)
+    require(np.isfinite(gain).all() and np.isfinite(offset).all(), "a constant is out of range", CONVERT_AGAIN)
     if isinstance(value, Unrounded):
         inner = value.scaled
     else:
@@ -113,7 +114,7 @@ def _combined(node: Node, views: list[View], target: Quantization) -> View:
     output = node.tensor([shape[axis] for axis in order], target)
     if node.kind == "Mul":
         ratio = first.scale * second.scale / output.scale
-        require(ratio < 2**30, "its scales are out of range", EXPORT_AGAIN)
+        require(ratio < 2**30, "its scales are out of range", CONVERT_AGAIN)
         node.scope.add(Mul(name=node.name, inputs=inputs, output=output, ratio=ratio, rounding=Rounding.HALF_EVEN))
     else:
         node.scope.add(forms.linear(node.name, inputs, output, [1, -1 if node.kind == "Sub" else 1]))

@@ -9,8 +9,9 @@ from onnx import TensorProto, helper
 
 from . import forms, host, moves
 from .onnx_layout import arranged, channels_last, from_order
-from .onnx_node import EXPORT_AGAIN, QUANTIZE, Node, require
+from .onnx_node import QUANTIZE, Node, require
 from .onnx_values import BYTES, FLOAT, Activation, Array, Curve, Quantization, Scaled, Unrounded, Value, View
+from .problems import CONVERT_AGAIN
 
 Reader = Callable[[Node], Any]
 
@@ -63,14 +64,14 @@ def quantization(node: Node, position: int, dtype: np.dtype[Any]) -> Quantizatio
     scale, zero_point = _parameters(node, position)
     require(dtype in BYTES, f"activations are {dtype}, not int8 or uint8", QUANTIZE)
     require(scale.size == zero_point.size == 1, "activations have a scale for each channel", QUANTIZE)
-    require(scale.item() > 0, "a scale is 0", EXPORT_AGAIN)
+    require(scale.item() > 0, "a scale is 0", CONVERT_AGAIN)
     return Quantization(scale.item(), int(zero_point.item()) - host.UINT8_OFFSET * (dtype == np.uint8))
 
 
 def _parameters(node: Node, position: int) -> tuple[Array, Array]:
     scale = node.constant(position, "a scale")
     require(scale.dtype == FLOAT, f"scales are {scale.dtype}, not float32", QUANTIZE)
-    require(np.isfinite(scale).all() and (scale >= 0).all(), "a scale is invalid", EXPORT_AGAIN)
+    require(np.isfinite(scale).all() and (scale >= 0).all(), "a scale is invalid", CONVERT_AGAIN)
     return scale, node.constant(position + 1, "a zero point") if node.has(position + 1) else np.zeros((), int)
 
 

@@ -14,13 +14,12 @@ from .ends import stranded
 from .errors import ConvloomError
 from .graph import Graph, Layer, Tensor
 from .onnx_ends import read_input, read_output
-from .onnx_node import EXPORT_AGAIN, QUANTIZE, REPLACE, Node, Scope, require
+from .onnx_node import QUANTIZE, REPLACE, Node, Scope, require
 from .onnx_operators import OPERATORS
 from .onnx_values import BYTES, FLOAT, Activation, Unrounded, Value, View
 from .passes import prune, simplify
+from .problems import CONVERT_AGAIN, Problems, Unsupported
 from .runtime_samples import Port
-from .tflite_node import Unsupported
-from .tflite_reader import _Problems as Problems
 
 DYNAMIC = ("DynamicQuantizeLinear", "ConvInteger", "MatMulInteger")
 INVALID = (ArithmeticError, AttributeError, LookupError, MemoryError, RuntimeError, TypeError, ValueError)
@@ -46,7 +45,7 @@ def read_onnx(model: Any, name: str) -> Reading:
     reader.check_host(graph)
     reader.problems.refuse(name)
     if len(outputs) < len(model.graph.output):
-        raise ConvloomError(f"{name} lacks the tensors of some outputs. {EXPORT_AGAIN}")
+        raise ConvloomError(f"{name} lacks the tensors of some outputs. {CONVERT_AGAIN}")
     return Reading(simplify(graph), reader.origins)
 
 
@@ -132,7 +131,7 @@ class _Reader:
                 yield
             except INVALID as error:
                 detail = onnx_file.printable(error)[:100]
-                raise Unsupported(f"its operands or attributes are invalid ({detail})", EXPORT_AGAIN) from error
+                raise Unsupported(f"its operands or attributes are invalid ({detail})", CONVERT_AGAIN) from error
 
     @cached_property
     def _wanted(self) -> set[str]:

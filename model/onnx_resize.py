@@ -9,8 +9,9 @@ import numpy as np
 from .arithmetic import round_away
 from .onnx_host import on_host
 from .onnx_moves import commuting, gathered
-from .onnx_node import EXPORT_AGAIN, Node, require
+from .onnx_node import Node, require
 from .onnx_values import FLOAT, Activation, Array
+from .problems import CONVERT_AGAIN
 
 # From the output's positions, the scale and the input's size to positions in the input.
 COORDINATES: dict[str, Callable[[Array, np.float32, int], Array]] = {
@@ -57,9 +58,9 @@ def _scales(node: Node, shape: tuple[int, ...], old: bool) -> dict[int, tuple[np
         scales = np.array(sizes, FLOAT) / extent
     else:
         scales = np.array(node.argument(1 if old else 2, "scales"), FLOAT)
-        require(np.isfinite(scales).all(), "a scale is not a number", EXPORT_AGAIN)
+        require(np.isfinite(scales).all(), "a scale is not a number", CONVERT_AGAIN)
         sizes = [int(size) for size in scales * extent]
-    require(min(sizes) > 0, "its output is empty", EXPORT_AGAIN)
+    require(min(sizes) > 0, "its output is empty", CONVERT_AGAIN)
     return {axis: (scale, size) for axis, scale, size in zip(axes, scales, sizes, strict=True) if scale != 1}
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from . import forms
 from .graph import Conv, Dense, Depthwise, Layer, Rounding, Tensor, Window
 from .onnx_layout import arranged, as_map, from_map
-from .onnx_node import EXPORT_AGAIN, QUANTIZE, Node, require
+from .onnx_node import QUANTIZE, Node, require
 from .onnx_values import Activation, Array, Quantization, Scaled, Unrounded, View
 from .onnx_windows import Geometry, pair
-from .tflite_node import Unsupported
+from .problems import CONVERT_AGAIN, Unsupported
 
 WEIGHT_LIMIT = 255  # a byte less its zero point
 BIAS_LIMIT = 2**31 - 1
@@ -56,7 +56,7 @@ def product(node: Node) -> Unrounded:
         lambda x: x.reshape(x.shape[-2:]) if node.attribute("transB") else x.reshape(x.shape[-2:]).T
     )
     channels, depth = weights.shape
-    require(depth == view.shape[-1], f"weights for {depth} inputs meet {view.shape[-1]}", EXPORT_AGAIN)
+    require(depth == view.shape[-1], f"weights for {depth} inputs meet {view.shape[-1]}", CONVERT_AGAIN)
     if view.tensor.size == depth:
         # The weights take the order of the values, so flattening a map moves nothing.
         source, weights = view.tensor, weights.moved(lambda x: x[:, np.argsort(view.index.ravel())])
@@ -86,7 +86,7 @@ def _convolution(
 ) -> Unrounded:
     (channels, depth, *_), groups = weights.shape, node.attribute("group", 1)
     fits = depth * groups == view.shape[1] and channels % groups == 0
-    require(fits, f"weights of shape {weights.shape} do not fit {view.shape[1]} channels", EXPORT_AGAIN)
+    require(fits, f"weights of shape {weights.shape} do not fit {view.shape[1]} channels", CONVERT_AGAIN)
     kind, inputs = (Depthwise, ()) if depth == 1 < groups else (Conv, (depth,))
     weights = weights.moved(lambda x: np.moveaxis(x, 1, -1).reshape(channels, *window.size, *inputs))
     source = as_map(node, view)
@@ -115,7 +115,7 @@ def _weighted(node: Node, source: Tensor, weights: Scaled, make: Callable[..., V
         signs = (np.sign(units) * ~constant).astype(narrow).reshape(-1, *[1] * (steps.ndim - 1))
         units = np.where(constant, np.maximum(abs(shift), target.scale) / 2**20, abs(units))
         ratios = units / target.scale
-        require(np.isfinite(ratios).all() and ratios.max() < 2**30, "its scales are out of range", EXPORT_AGAIN)
+        require(np.isfinite(ratios).all() and ratios.max() < 2**30, "its scales are out of range", CONVERT_AGAIN)
         return make(
             target,
             name=node.name,
@@ -144,5 +144,5 @@ def _bias(node: Node, channels: int) -> Array:
     value = node.value(2)
     bias = value.steps * value.scales.astype(float) if isinstance(value, Scaled) else node.constant(2, "biases")
     require(bias.size == 1 or bias.size == bias.shape[-1] == channels, "the biases are not one for each channel")
-    require(np.isfinite(bias).all(), "a bias is not a number", EXPORT_AGAIN)
+    require(np.isfinite(bias).all(), "a bias is not a number", CONVERT_AGAIN)
     return np.broadcast_to(bias.ravel().astype(float) * node.attribute("beta", 1.0), channels)

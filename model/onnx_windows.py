@@ -11,8 +11,9 @@ from .graph import Concat, Depthwise, MaxPool, Mean, Rounding, Tensor, Window
 from .onnx_host import on_host
 from .onnx_layout import arranged, as_map, channels_last, from_map, from_order, stored_order
 from .onnx_moves import commuting
-from .onnx_node import EXPORT_AGAIN, Node, require
+from .onnx_node import Node, require
 from .onnx_values import Activation, Array, Curve, Quantization, Unrounded, View
+from .problems import CONVERT_AGAIN
 
 DIGIT = 254  # a remainder from -127 to 127 then fits int8
 
@@ -36,12 +37,12 @@ class Geometry:
         require(rank in (1, 2) and shape[0] == 1, f"the input's shape is {shape}, not one sample of 1-D or 2-D maps")
         mode, pads = node.attribute("auto_pad", "NOTSET"), node.attribute("pads") or [0] * 2 * rank
         require(
-            mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "the padding is of no known kind", EXPORT_AGAIN
+            mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "the padding is of no known kind", CONVERT_AGAIN
         )
         steps = [shape[2:], size, *(node.attribute(name) or [1] * rank for name in ("strides", "dilations"))]
         widths = [pads[:rank], pads[rank:]] if mode == "NOTSET" else [[0] * rank] * 2
-        require(all(len(x) == rank for x in steps + widths), "its attributes differ in their axes", EXPORT_AGAIN)
-        require(np.min(steps) > 0 and np.max(steps + widths) < 2**20, "a size or step is out of range", EXPORT_AGAIN)
+        require(all(len(x) == rank for x in steps + widths), "its attributes differ in their axes", CONVERT_AGAIN)
+        require(np.min(steps) > 0 and np.max(steps + widths) < 2**20, "a size or step is out of range", CONVERT_AGAIN)
         require(np.min(widths) >= 0, "the padding is negative")
         extent, kernel, stride, dilation = (pair(x, 1) for x in steps)
         return Geometry(extent, kernel, stride, dilation, pair(widths[0], 0), pair(widths[1], 0), mode)
@@ -71,7 +72,7 @@ class Geometry:
         outputs = (self.extent + before + after - self.span + ceil * (self.stride - 1)) // self.stride + 1
         # Rounding up adds no window that would start beyond the map.
         outputs -= ceil & ((outputs - 1) * self.stride >= self.extent + before)
-        require(outputs.min() > 0, "the window is larger than the map", EXPORT_AGAIN)
+        require(outputs.min() > 0, "the window is larger than the map", CONVERT_AGAIN)
         return self.window(before), outputs.tolist(), np.transpose([before, after]).tolist()
 
 
@@ -105,7 +106,7 @@ def _mean_of_curve(node: Node, curve: Curve, order: list[int], target: Quantizat
     source = arranged(node, curve.source, order)
     rows, columns, channels = source.shape
     unit = max(float(abs(curve.table).max()), target.scale) / (127 * DIGIT)
-    require(unit < target.scale * 2**20, "its scales are out of range", EXPORT_AGAIN)
+    require(unit < target.scale * 2**20, "its scales are out of range", CONVERT_AGAIN)
     high = np.rint(curve.table / (unit * DIGIT))
     digits = tuple(
         node.scope.add(forms.lookup(node.name, source, Tensor(node.name, source.shape), table))

@@ -1,7 +1,8 @@
-"""Runs a .tflite file on tflite-micro or LiteRT."""
+"""Runs a .tflite file on tflite-micro, and on LiteRT's reference kernels for what that lacks."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from dataclasses import replace
+from itertools import islice
 from math import prod
 from typing import Any
 
@@ -12,12 +13,18 @@ from .graph import Graph, Tensor
 from .host import UINT8_OFFSET
 from .runtime_packages import optional
 from .runtime_samples import Arrays, Port, Run, each_sample, stacked
-from .tflite_file import parse
+from .tflite_file import ABSENT, File, FileOperator, parse
 from .tflite_node import full_shape
-from .tflite_reader import read_tflite
+from .tflite_reader import read_indexed
 from .tflite_writer import write_tflite
 
+MICRO, LITERT = "tflite-micro", "LiteRT"
+# tflite-micro has SPACE_TO_BATCH_ND, but pads with a stored 0 there, whatever the zero point.
+NOT_IN_MICRO = {"SPACE_TO_BATCH_ND", "TILE", "GELU", "RELU_N1_TO_1", "RELU_0_TO_1"}
 ARENA_SPARE = 1 << 24  # bytes for the interpreter's own tables and scratch buffers
+BATCH = 16  # samples whose tensors are all held at once
+
+Tensors = dict[int, NDArray[Any]]  # by their index in the file, with a row a sample
 
 
 def input_ports(data: bytes) -> list[Port]:
@@ -26,29 +33,26 @@ def input_ports(data: bytes) -> list[Port]:
     return [Port(tensor.name, full_shape(tensor), np.dtype(tensor.type.lower())) for tensor in tensors]
 
 
-def run_micro(data: bytes, samples: Arrays, indices: Sequence[int]) -> Iterator[Arrays] | None:
-    """The tensors at `indices` for one sample after another, or None if tflite-micro lacks a kernel."""
+def run_micro(file: File, inputs: Arrays, indices: Sequence[int]) -> Arrays:
+    """The tensors at `indices`. `inputs` have the file's shapes and types, with a row a sample."""
     micro = optional("tflite_micro.python.tflite_micro.runtime", "runtime")
-    tensors = [tensor for tensor in parse(data).tensors if not tensor.data]
-    arena = ARENA_SPARE + sum(8 * prod(full_shape(tensor)) for tensor in tensors)
-    rows = each_sample(input_ports(data), samples)
+    interpreter = micro.Interpreter.from_bytes(
+        write_tflite(file),  # without any offline memory plan, which would not keep all tensors
+        arena_size=ARENA_SPARE + sum(8 * prod(full_shape(tensor)) for tensor in file.tensors if not tensor.data),
+        intrepreter_config=micro.InterpreterConfig.kPreserveAllTensors,
+    )
 
-    def run(inputs: Arrays) -> Arrays:
-        for position, x in enumerate(inputs):
+    def run(*sample: NDArray[Any]) -> Arrays:
+        for position, x in enumerate(sample):
             interpreter.set_input(x, position)
         interpreter.invoke()
         return [interpreter.GetTensor(index, 0)["tensor_data"].copy() for index in indices]
 
-    try:
-        config = micro.InterpreterConfig.kPreserveAllTensors
-        interpreter = micro.Interpreter.from_bytes(data, arena_size=arena, intrepreter_config=config)
-        return chain([run(next(rows))], map(run, rows))  # some kernels refuse a type only when they run
-    except RuntimeError:
-        return None
+    return stacked(map(run, *inputs))
 
 
-def run_litert(data: bytes, samples: Arrays, indices: Sequence[int]) -> Iterator[Arrays]:
-    """As `run_micro`, from the reference kernels: the default ones round in floats."""
+def run_litert(data: bytes, inputs: Arrays, indices: Sequence[int]) -> Arrays:
+    """As `run_micro`, on the reference kernels: the default ones round in floats."""
     litert = optional("ai_edge_litert.interpreter", "runtime")
     interpreter = litert.Interpreter(
         model_content=data,
@@ -57,37 +61,77 @@ def run_litert(data: bytes, samples: Arrays, indices: Sequence[int]) -> Iterator
     )
     interpreter.allocate_tensors()
 
-    def run(inputs: Arrays) -> Arrays:
-        for details, x in zip(interpreter.get_input_details(), inputs, strict=True):
+    def run(*sample: NDArray[Any]) -> Arrays:
+        for details, x in zip(interpreter.get_input_details(), sample, strict=True):
             interpreter.set_tensor(details["index"], x)
         interpreter.invoke()
         return [interpreter.get_tensor(index) for index in indices]
 
-    return map(run, each_sample(input_ports(data), samples))
+    return stacked(map(run, *inputs))
 
 
-def run_outputs(data: bytes, samples: Arrays) -> list[NDArray[Any]]:
-    return stacked(run_litert(data, samples, parse(data).outputs))
+def run_outputs(data: bytes, samples: Arrays) -> Arrays:
+    """On LiteRT, which has every float operator."""
+    return run_litert(data, stacked(each_sample(input_ports(data), samples)), parse(data).outputs)
+
+
+def runtime_tensors(file: File, inputs: Arrays) -> Tensors:
+    """The inputs, and every operator's outputs from the runtime that defines it."""
+    values, runtimes = dict(zip(file.inputs, inputs, strict=True)), _runtimes(file)
+    indices = [index for operator in file.operators for index in operator.outputs]
+    if runtimes == [MICRO]:
+        return values | dict(zip(indices, run_micro(file, inputs, indices), strict=True))
+    if runtimes == [LITERT]:
+        return values | dict(zip(indices, run_litert(write_tflite(file), inputs, indices), strict=True))
+    for operator in file.operators:
+        # An operator on constants alone gets an input that it ignores, so that it runs for each sample.
+        sources = [index for index in dict.fromkeys(operator.inputs) if index in values] or [file.inputs[0]]
+        part = _alone(file, operator, sources)
+        results = runtime_tensors(part, [values[index] for index in sources])
+        values |= {old: results[new] for old, new in zip(operator.outputs, part.outputs, strict=True)}
+    return values
 
 
 def trace_tflite(data: bytes, name: str, samples: Arrays) -> tuple[str, Graph, Iterator[Run]]:
     """The runtime's name, the graph, and the runtime's values for the graph's tensors."""
-    file = parse(data)
-    for index, tensor in enumerate(file.tensors):  # names are all that lead back to the file, and they may repeat
-        tensor.name = f"#{index}"
-    graph = read_tflite(write_tflite(file), name)
-    known = {tensor.name: index for index, tensor in enumerate(file.tensors)}
-    made = [layer.output for layer in graph.layers if layer.output.name in known]
-    indices = [known[tensor.name] for tensor in made]
-    computed = [file.tensors[op.outputs[0]].type for op in file.operators if op.kind != "QUANTIZE"]
-    results = None if "UINT8" in computed else run_micro(data, samples, indices)
-    runtime = "tflite-micro" if results else "LiteRT"
-
-    def run(inputs: Arrays, outputs: Arrays) -> Run:
-        return {tensor: _held(tensor, x) for tensor, x in zip((*graph.inputs, *made), (*inputs, *outputs), strict=True)}
-
+    file, (graph, indices) = parse(data), read_indexed(data, name)
+    indices |= zip(graph.inputs, file.inputs, strict=True)
     rows = each_sample(input_ports(data), samples)
-    return runtime, graph, map(run, rows, results or run_litert(data, samples, indices))
+
+    def runs() -> Iterator[Run]:
+        while batch := stacked(islice(rows, BATCH)):
+            values = runtime_tensors(file, batch)
+            for row in range(len(batch[0])):
+                yield {tensor: _held(tensor, values[index][row]) for tensor, index in indices.items()}
+
+    return " and ".join(_runtimes(file)), graph, runs()
+
+
+def _runtimes(file: File) -> list[str]:
+    lacking = {_lacking(file, operator) for operator in file.operators}
+    if True in lacking and not any(tensor.type == "INT8" for tensor in file.tensors):
+        return [LITERT]
+    return [LITERT if lacks else MICRO for lacks in sorted(lacking)]
+
+
+def _lacking(file: File, operator: FileOperator) -> bool:
+    options, ends = operator.options, [file.tensors[index].type for index in (operator.inputs[0], *operator.outputs)]
+    return (
+        operator.kind in NOT_IN_MICRO
+        or ("UINT8" in ends and "INT8" not in ends)
+        or (operator.kind == "STRIDED_SLICE" and bool(options.get("EllipsisMask") or options.get("NewAxisMask")))
+        or (operator.kind == "ARG_MAX" and ends[-1] == "INT64")
+    )
+
+
+def _alone(file: File, operator: FileOperator, sources: Sequence[int]) -> File:
+    used = [index for index in dict.fromkeys([*sources, *operator.inputs, *operator.outputs]) if index != ABSENT]
+    inputs, outputs, ends = (
+        tuple(ABSENT if index == ABSENT else used.index(index) for index in indices)
+        for indices in (operator.inputs, operator.outputs, sources)
+    )
+    single = replace(operator, inputs=inputs, outputs=outputs)
+    return File([file.tensors[index] for index in used], [single], ends, outputs)
 
 
 def _held(tensor: Tensor, x: NDArray[Any]) -> NDArray[Any]:
