@@ -45,7 +45,7 @@ class Measurement:
 
     def column(self) -> dict[str, str]:
         simulation, built, plan = self.simulation, self.built, self.simulation.plan
-        shape, macs, accuracy = plan.design.engine.shape, plan.model.graph.macs, simulation.summary()["accuracy"]
+        shape, macs, accuracy = plan.design.engines[0].shape, plan.model.graph.macs, simulation.summary()["accuracy"]
         used, source = (built.resources, "routed") if built else (asdict(plan.resources), "predicted")
         return {
             "MACs in the model": f"{macs:,}",
@@ -53,7 +53,7 @@ class Measurement:
             "Inputs, all bit-exact": str(len(simulation.outputs)),
             "Accuracy on them": _cell(accuracy, ".0%"),
             "**Cycles, simulated**": f"{simulation.cycles:,}",
-            "Cycles, predicted": f"{plan.model.prediction.cycles:,}",
+            "Cycles, predicted": f"{plan.model.predicted_cycles:,}",
             "MAC utilization": f"{macs / shape.macs / simulation.cycles:.0%}",
             **{f"{name}, {source}": f"{used[key]:,}" for key, name in RESOURCES.items()},
             "Routed limit, MHz": _cell(built.fmax_mhz if built else None, ".1f"),

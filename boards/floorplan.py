@@ -5,7 +5,6 @@ than doubles the length of the wires. Here each wire is a spring. Letting the so
 between each pair of hard blocks, and annealing then finds the sites that stretch those the least.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,13 +18,12 @@ _GLOBAL = 1000  # a net with more ends than this is a clock, which costs no wire
 _SWEEPS = 600
 
 
-def place_hard_blocks(netlist: str, sites: Mapping[str, Sequence[str]], seed: int) -> str:
-    """Yosys's JSON netlist, with each cell of a type in `sites` bound to one of them, named as in `X4/Y22/EBR0`."""
-    design = json.loads(netlist)
-    cells = list(design["modules"]["top"]["cells"].values())
+def place_hard_blocks(module: dict[str, Any], sites: Mapping[str, Sequence[str]], seed: int) -> None:
+    """Binds each cell of Yosys's JSON netlist whose type is in `sites` to one of them, named as in `X4/Y22/EBR0`."""
+    cells = list(module["cells"].values())
     blocks = {kind: [index for index, cell in enumerate(cells) if cell["type"] == kind] for kind in sites}
     if any(len(blocks[kind]) > len(sites[kind]) for kind in sites) or not any(blocks.values()):
-        return netlist  # nextpnr reports what does not fit
+        return  # nextpnr reports what does not fit
 
     # Every site gets an occupant; those past a type's last block have no springs.
     names = [name for kind in sites for name in sites[kind]]
@@ -37,7 +35,6 @@ def place_hard_blocks(netlist: str, sites: Mapping[str, Sequence[str]], seed: in
     points = np.array([[int(part[1:]) for part in name.split("/")[:2]] for name in names], float)
     for index, site in zip(hard, anneal(springs, points, kinds, seed)[real], strict=True):
         cells[index]["attributes"]["BEL"] = names[site]
-    return json.dumps(design)
 
 
 def _springs(cells: Sequence[Any], hard: Sequence[int]) -> Floats:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from convloom.boards import floorplan
+from convloom.boards import floorplan, netlist
 from convloom.boards.cache import cached
 from convloom.boards.tools import yowasp
 from convloom.model.errors import ConvloomError
@@ -38,7 +38,7 @@ class Routed:
 
 
 def route(
-    netlist: Path,
+    synthesized: Path,
     constraints: str,
     platform: Any,
     chip: Resources,
@@ -47,7 +47,7 @@ def route(
     seed: int,
     progress: Callable[[str], None],
 ) -> Routed:
-    """Places and routes `netlist`, whose PLL gives the engine `target_mhz`. Missing that clock is not an error."""
+    """Places and routes the netlist, whose PLL gives the engine `target_mhz`. Missing that clock is not an error."""
     options = [
         *_chip(platform),
         "--placer",
@@ -80,12 +80,18 @@ def route(
     def fill(draft: Path) -> None:
         progress(f"Place and route, seed {seed}: multipliers and RAMs")
         (draft / "top.lpf").write_text(constraints)
-        (draft / "top.json").write_text(floorplan.place_hard_blocks(netlist.read_text(), sites, seed))
+        design = json.loads(synthesized.read_text())
+        top = design["modules"]["top"]
+        netlist.absorb_gates(top)
+        floorplan.place_hard_blocks(top, sites, seed)
+        netlist.localize_constants(top)
+        (draft / "top.json").write_text(json.dumps(design))
         yowasp("nextpnr_ecp5", [*options, "--json", "top.json"], draft, on_line=follow)
         (draft / "top.json").unlink()
 
     sites = hard_sites(platform, chip)
-    inputs: list[str | bytes] = [netlist.read_bytes(), Path(floorplan.__file__).read_bytes(), constraints, *options]
+    files = (Path(str(file)).read_bytes() for file in (synthesized, floorplan.__file__, netlist.__file__))
+    inputs: list[str | bytes] = [*files, constraints, *options]
     return read_routed(cached("routing", inputs, fill), target_mhz)
 
 

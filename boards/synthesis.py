@@ -7,6 +7,7 @@ from convloom.boards.cache import cached
 from convloom.boards.tools import yosys
 
 _STAGES = {"FLATTEN": "optimizing", "MEMORY_LIBMAP": "mapping memories and gates", "ABC9": "mapping LUTs"}
+_APART = ("link", "loops", "packer", "stepper", "dma", "controller", "arbiter", "checksum", "sdram_*")
 
 
 def synthesize(design: str, *, portable: bool, wide_luts: bool = True, progress: Callable[[str], None]) -> Path:
@@ -16,7 +17,7 @@ def synthesize(design: str, *, portable: bool, wide_luts: bool = True, progress:
     )
     # To save area, ABC lets every path grow as long as the longest that it sees. So it must see apart the blocks on
     # slower clocks, and those with tight loops.
-    apart = ["*.link", "*.loops", "*.packer", "*.stepper", "*.dma", *(["*.sdram_*"] if ".sdram_" in design else [])]
+    apart = [f"*.{name}" for name in _APART if f".{name.rstrip('*')}" in design]
     script = [
         "read_rtlil top.il",
         f"{synth} -run begin:coarse",

@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from convloom.planner.design import Design
     from convloom.planner.program import Program
     from convloom.planning import Plan, plan
-    from convloom.running import run
-    from convloom.simulation import simulate
+    from convloom.report import write_report
+    from convloom.running import run, run_interleaved
+    from convloom.simulation import simulate, simulate_interleaved
 
 __all__ = [
     "ConvloomError",
@@ -22,7 +23,10 @@ __all__ = [
     "list_boards",
     "plan",
     "run",
+    "run_interleaved",
     "simulate",
+    "simulate_interleaved",
+    "write_report",
     "write_verilog",
 ]
 
@@ -36,7 +40,10 @@ _MODULES = {
     "list_boards": "listing",
     "plan": "planning",
     "run": "running",
+    "run_interleaved": "running",
     "simulate": "simulation",
+    "simulate_interleaved": "simulation",
+    "write_report": "report",
     "write_verilog": "building",
 }
 

@@ -1,7 +1,7 @@
 """Runs a Program and samples through a compiled core."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convloom.boards.tools import run
-from convloom.hw.ports import Status
+from convloom.hw.ports import RowName, Status
 from convloom.model.errors import ConvloomError
 from convloom.refusals import REFUSALS
 
@@ -20,11 +20,11 @@ CORE_BENCH = Path(__file__).with_name("core_bench.cpp")
 
 @dataclass(frozen=True)
 class CoreRun:
-    outputs: NDArray[np.uint32]  # samples × beats
+    outputs: list[NDArray[np.uint32]]  # the beats of each sample
     started: NDArray[np.int64]  # the cycle in which each sample's first input beat was taken
     finished: NDArray[np.int64]  # the cycle of each sample's last output beat
     counters: NDArray[np.int64]
-    trace: NDArray[np.void]  # `row`, `address` and `word` of each write to the map buffer, in order
+    trace: NDArray[np.void]  # `cycle`, `engine` and `row`, `address` and `word` of each write to a map buffer, in order
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,13 @@ class Wiring:
 def run_core(
     executable: Path,
     program: NDArray[np.uint32],
-    inputs: NDArray[np.uint32],
+    inputs: Sequence[NDArray[np.uint32]] | NDArray[np.uint32],
     *,
     word_bytes: int,
-    counters: int,
     patience: int,
+    engines: int = 1,
+    counters: Sequence[int] = (),
+    alone: int = 0,
     stall_seed: int | None = None,
     engine_mhz: float = 100,
     memory_mhz: float = 100,
@@ -56,16 +58,17 @@ def run_core(
     keep_trace: bool = True,
     on_sample: Callable[[int], None] | None = None,
 ) -> CoreRun:
-    """Resets a core compiled with CORE_BENCH, loads `program` and streams `inputs` (samples × beats) back to back.
+    """Resets a core compiled with CORE_BENCH, loads `program` and streams `inputs`, each a row of beats, back to back.
 
+    But each of the first `alone` is answered before the next is sent. At the end it reads the `counters`.
     Gives up once the core has kept all its streams waiting for `patience` cycles. With `stall_seed` they stall at
     random. `on_sample` is told the number of finished samples as it grows.
 
     A `WithSdram` core runs against a model of the chip, at the `memory_mhz` that it was made for. Its memory port
     stalls too. Neither that nor the memory's start-up tries the patience, and all cycles are the engine's.
     """
-    if inputs.ndim != 2 or not inputs.size:
-        raise ValueError(f"Inputs must be samples × beats, not {inputs.shape}")
+    if not len(inputs) or not all(np.ndim(row) == 1 and len(row) for row in inputs):
+        raise ValueError("Inputs must be samples × beats")
     events: defaultdict[str, list[list[int]]] = defaultdict(list)
 
     def note(line: str) -> None:
@@ -77,23 +80,36 @@ def run_core(
             if event == "finished" and on_sample:
                 on_sample(len(events[event]))
 
-    arguments = [inputs.shape[1], patience, -1 if stall_seed is None else stall_seed % 2**63, counters, int(keep_trace)]
+    arguments = [alone, patience, -1 if stall_seed is None else stall_seed % 2**63, int(keep_trace)]
     arguments += [round(1e6 / engine_mhz), *(wiring or Wiring()).arguments(memory_mhz)]
     command = [str(part) for part in (executable.resolve(), *arguments, *([start_vcd(vcd)] if vcd else []))]
-    write = np.dtype([("row", "<u4"), ("address", "<u4"), ("word", "i1", (word_bytes,))])
+    starts = np.cumsum([0, *map(len, inputs)])
+    files = {"program": program, "inputs": np.concatenate(inputs), "starts": starts, "counters": counters}
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        program.astype("<u4").tofile(folder / "program.bin")
-        inputs.astype("<u4").tofile(folder / "inputs.bin")
+        for name, words in files.items():
+            np.asarray(words, "<u4").tofile(folder / f"{name}.bin")
         run(command, folder, name="The simulation", on_line=note)
-        _check(events, program.size, inputs.size, patience)
+        _check(events, program.size, starts[-1], patience)
         outputs = np.fromfile(folder / "outputs.bin", "<u4")
-        trace = np.fromfile(folder / "trace.bin", write) if keep_trace else np.empty(0, write)
+        trace = _writes((folder / "trace.bin").read_bytes() if keep_trace else b"", word_bytes, engines)
 
     def column(event: str) -> NDArray[np.int64]:
         return np.array([numbers[0] for numbers in events[event]], np.int64)
 
-    return CoreRun(outputs.reshape(len(inputs), -1), column("started"), column("finished"), column("counter"), trace)
+    answers = np.split(outputs, np.cumsum([beats for _, beats in events["finished"]])[:-1])
+    return CoreRun(answers, column("started"), column("finished"), column("counter"), trace)
+
+
+def _writes(trace: bytes, word_bytes: int, engines: int) -> NDArray[np.void]:
+    write = [("name", "<u4"), ("address", "<u4"), ("word", "i1", (word_bytes,))]
+    records = np.frombuffer(trace, [("cycle", "<i8"), ("writes", write, (engines,))])
+    fields = {name: records["writes"]["name"] >> field.offset & (1 << field.width) - 1 for name, field in RowName}
+    valid = fields["valid"] == 1
+    result = np.empty(valid.sum(), [("cycle", "<i8"), ("engine", "u1"), ("row", "<u4"), *write[1:]])
+    result["cycle"], result["engine"] = records["cycle"][valid.nonzero()[0]], fields["engine"][valid]
+    result["row"], result[["address", "word"]] = fields["index"][valid], records["writes"][["address", "word"]][valid]
+    return result
 
 
 def start_vcd(path: Path) -> Path:
@@ -120,5 +136,3 @@ def _check(events: dict[str, list[list[int]]], program_beats: int, input_beats: 
                 f"{program_beats:,} Program beats and {taken:,} of {input_beats:,} input beats, and had finished "
                 f"{len(events['finished']):,} samples. A waveform (--vcd) shows more."
             )
-    if len(lengths := {beats for _, beats in events["finished"]}) > 1:
-        raise ConvloomError(f"The simulated core's answers differ in length: {sorted(lengths)} beats.")

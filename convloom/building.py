@@ -17,6 +17,7 @@ from convloom.planner.design import Design
 from convloom.planning import FilePath, Plan
 
 TOP = Path(VERILOG).stem
+_STEM = 200  # characters, which any file system takes
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Built(Written):
 def write_verilog(
     plan: Plan, folder: FilePath, portable: bool = False, *, progress: Callable[[str], None] = lambda stage: None
 ) -> Written:
-    """Writes the Design, a Program for each model, and the core, with the chip's own cells unless `portable`."""
+    """Writes the Design, each Program, and the core, with the chip's own cells unless `portable`."""
     target, design = Folder(folder), plan.design
     stored = target.design
     if stored and stored.baud and not (design.baud or plan.required_mhz) and _same_hardware(stored, design):
@@ -114,7 +115,7 @@ def build(
 
 
 def _same_hardware(one: Design, other: Design) -> bool:
-    return (one.board, one.engine, one.memory_mhz) == (other.board, other.engine, other.memory_mhz)
+    return (one.board, one.engines, one.memory_mhz) == (other.board, other.engines, other.memory_mhz)
 
 
 def _describe(design: Design) -> dict[str, bytes]:
@@ -124,11 +125,11 @@ def _describe(design: Design) -> dict[str, bytes]:
 def _programs(plan: Plan) -> dict[str, bytes]:
     """Named after the models, with a number where two would share a name."""
     files: dict[str, bytes] = {}
-    for number, model in enumerate(plan.models, 1):
-        stem = Path(model.graph.name).stem
+    for number, compiled in enumerate(plan.programs, 1):
+        stem = "+".join(Path(model.graph.name).stem for model in compiled.schedule.models)[:_STEM]
         while f"{stem}.program" in files:
             stem += f"-{number}"
-        files[f"{stem}.program"] = model.program.to_bytes()
+        files[f"{stem}.program"] = compiled.program.to_bytes()
     return files
 
 

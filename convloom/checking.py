@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from convloom.model.graph import Tensor
 from convloom.planner.operations import Kernel, Load, Map
-from convloom.planner.schedule import Schedule
+from convloom.planner.schedule import Row, Schedule
+from convloom.planner.tiles import Tiled
+from convloom.planner.transfers import Packing
 
 
 @dataclass(frozen=True)
@@ -41,30 +43,44 @@ def compare(layer: str, hardware: NDArray[np.int8], expected: NDArray[np.int8], 
     return [Mismatch(layer, len(wrong), first_sample + index[0], index[1:], got, int(expected[index]))]
 
 
+def writes_by_row(schedule: Schedule, model: int, trace: NDArray[np.void]) -> Iterator[tuple[Row, NDArray[np.void]]]:
+    """Each of the model's rows that writes to a map, and those writes."""
+    for engine, rows in enumerate(schedule.rows):
+        mine = np.flatnonzero(trace["engine"] == engine)
+        order = mine[np.argsort(trace["row"][mine], kind="stable")]
+        edges = np.searchsorted(trace["row"][order], np.arange(len(rows) + 1))
+        for index, row in enumerate(rows):
+            if row.owner.model == model and isinstance(row.operation, Load | Kernel):
+                yield row, trace[order[edges[index] : edges[index + 1]]]
+
+
 def check_trace(
-    schedule: Schedule, trace: NDArray[np.void], tensors: dict[Tensor, NDArray[np.int8]], first_sample: int
+    schedule: Schedule, model: int, trace: NDArray[np.void], tensors: dict[Tensor, NDArray[np.int8]], first_sample: int
 ) -> Iterator[Mismatch]:
-    """The layers that differ, in the order in which they ran."""
-    writers: dict[Map, list[int]] = {}
-    for index, operation in enumerate(row.operation for row in schedule.rows):
-        if isinstance(operation, Load | Kernel):
-            writers.setdefault(operation.target.root, []).append(index)
-    m = schedule.shape.m
-    order = np.argsort(trace["row"], kind="stable")
-    edges = np.searchsorted(trace["row"][order], np.arange(len(schedule.rows) + 1))
-    for item, rows in writers.items():
-        if item.tensor is None:
-            continue
-        expected = tensors[item.tensor]
+    """The layers that differ, in the order of the model."""
+    writers: dict[Map, list[tuple[Row, NDArray[np.void]]]] = {}
+    for row, writes in writes_by_row(schedule, model, trace):
+        if (item := row.operation.maps[0].root).tensor:
+            writers.setdefault(item, []).append((row, writes))
+    m, order = schedule.engines[0].shape.m, {tensor: index for index, tensor in enumerate(tensors)}
+    for item, rows in sorted(writers.items(), key=lambda pair: order[pair[0].tensor]):  # type: ignore[index]
+        expected = tensors[item.tensor]  # type: ignore[index]
         words = np.ma.masked_all((len(expected), item.words(m), m), np.int8)
-        for row in rows:
-            writes = trace[order[edges[row] : edges[row + 1]]]
+        for row, writes in rows:
             sample = np.arange(len(writes)) * len(expected) // max(1, len(writes))
-            target = schedule.rows[row].operation.maps[0]
-            offsets = target.offsets(m)
-            address = writes["address"].astype(np.int64) - schedule.placement.addresses[target]
-            inside = (address >= 0) & (address < len(offsets))
-            words[sample[inside], offsets[address[inside]]] = writes["word"][inside]
+            offsets = _offsets(schedule, row, writes["address"].astype(np.int64))
+            words[sample[offsets >= 0], offsets[offsets >= 0]] = writes["word"][offsets >= 0]
         values = words.reshape(len(expected), -1, item.pixels, m)[..., : item.lanes(m)].transpose(0, 2, 1, 3)
         values = values.reshape(len(expected), item.pixels, -1)[..., : item.channels].reshape(expected.shape)
-        yield from compare(schedule.rows[rows[0]].operation.name, values, expected, first_sample)
+        yield from compare(rows[0][0].operation.name, values, expected, first_sample)
+
+
+def _offsets(schedule: Schedule, row: Row, addresses: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Which words of the whole map a row wrote at these addresses; −1 for those outside it."""
+    target, job = row.operation.maps[0], row.job
+    offsets, words = target.offsets(schedule.engines[0].shape.m), addresses - schedule.layout.addresses[target]
+    if ring := schedule.layout.rings.get(target):
+        assert isinstance(job, Tiled | Packing)
+        first = (job.drain if isinstance(job, Tiled) else job.walk).values["address"]["start"]
+        words = words // ring * target.pixels + first + (words - first) % ring
+    return np.where((words >= 0) & (words < len(offsets)), offsets.take(words, mode="clip"), -1)

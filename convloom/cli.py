@@ -3,8 +3,10 @@
 import json
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
 import typer
 
@@ -15,6 +17,9 @@ from convloom.terminal import progress_on_stderr
 
 if TYPE_CHECKING:
     from convloom.results import Results
+
+Planner: TypeAlias = "partial[convloom.Plan]"
+Result = TypeVar("Result", bound="Results")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -42,65 +47,91 @@ def _root(
     """From a quantized neural network to an exact FPGA accelerator, with free tools."""
 
 
-@app.command()
-def plan(
+def _steering(
     models: options.Models = None,
     board: options.Board = None,
     design: options.Design = None,
-    objective: options.Objective = "latency",
+    objective: options.Objective = None,
     engines: options.Engines = None,
+    ctc_interval: options.CtcInterval = None,
     shape: options.Shape = None,
     clock: options.Clock = None,
     memory_clock: options.MemoryClock = None,
     scale_bits: options.ScaleBits = None,
+) -> Planner:
+    return partial(
+        convloom.plan,
+        *models or [],
+        board=board,
+        design=design,
+        objective=objective,
+        engines=engines,
+        ctc_interval=ctc_interval,
+        shape=options.parse_shape(shape),
+        clock_mhz=clock,
+        memory_mhz=memory_clock,
+        scale_bits=scale_bits,
+    )
+
+
+def _planning(command: Callable[..., None]) -> Callable[..., None]:
+    """Makes it a command with the options of `_steering`, whose result it gets as its first argument."""
+    shared, own = signature(_steering).parameters, list(signature(command).parameters.values())[1:]
+
+    @wraps(command)
+    def steered(**arguments: Any) -> None:
+        command(_steering(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+    parameters = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in (*shared.values(), *own)]
+    steered.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    steered.__annotations__ = {each.name: each.annotation for each in parameters}
+    return app.command()(steered)
+
+
+@_planning
+def plan(
+    planner: Planner,
+    interleave: options.Interleave = False,
+    report: options.Report = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show the engine, its fit and each layer's cycles."""
-    planned = _plan(models, board, design, objective, engines, shape, clock, memory_clock, scale_bits)
+    """Show the engines, their fit, and each layer's CTC, cycles and limit."""
+    planned = planner(interleave=interleave)
+    if report:
+        convloom.write_report(planned, report)
     _show(planned.summary(), render.plan, as_json)
 
 
-@app.command()
+@_planning
 def verilog(
+    planner: Planner,
     folder: options.Folder,
-    models: options.Models = None,
-    board: options.Board = None,
-    design: options.Design = None,
-    objective: options.Objective = "latency",
-    engines: options.Engines = None,
-    shape: options.Shape = None,
-    clock: options.Clock = None,
-    memory_clock: options.MemoryClock = None,
-    scale_bits: options.ScaleBits = None,
+    interleave: options.Interleave = False,
     portable: options.Portable = False,
     as_json: options.Json = False,
 ) -> None:
     """Write the core's Verilog and each model's Program."""
-    planned = _plan(models, board, design, objective, engines, shape, clock, memory_clock, scale_bits)
+    planned = planner(interleave=interleave)
     with progress_on_stderr() as progress:
         written = convloom.write_verilog(planned, folder, portable, progress=progress)
     _show(written.summary(), render.verilog, as_json)
 
 
-@app.command()
+@_planning
 def sim(
-    model: options.Model = None,
-    board: options.Board = None,
-    design: options.Design = None,
-    objective: options.Objective = "latency",
-    engines: options.Engines = None,
-    shape: options.Shape = None,
-    clock: options.Clock = None,
-    memory_clock: options.MemoryClock = None,
-    scale_bits: options.ScaleBits = None,
+    planner: Planner,
     inputs: options.Input = None,
     output: options.Output = None,
     vcd: options.Vcd = None,
+    report: options.Report = None,
     as_json: options.Json = False,
 ) -> None:
-    """Simulate the RTL, and check every value of every layer."""
-    planned = _plan([model] if model else [], board, design, objective, engines, shape, clock, memory_clock, scale_bits)
-    summary = _infer(planned, output, lambda progress: convloom.simulate(planned, inputs, vcd=vcd, progress=progress))
+    """Simulate the RTL, and check every value of every layer. Several models run interleaved."""
+    planned = planner(interleave=True)
+    results = _infer(planned, output, partial(convloom.simulate_interleaved, planned, inputs, vcd=vcd))
+    if report:
+        convloom.write_report(planned, report, results)
+    summary = _summary(planned, results)
     _show(summary, render.simulation, as_json)
     if summary["mismatches"]:
         raise ConvloomError(
@@ -109,24 +140,18 @@ def sim(
         )
 
 
-@app.command()
+@_planning
 def build(
+    planner: Planner,
     folder: options.Folder,
-    models: options.Models = None,
-    board: options.Board = None,
-    design: options.Design = None,
-    objective: options.Objective = "latency",
-    engines: options.Engines = None,
-    shape: options.Shape = None,
-    clock: options.Clock = None,
-    memory_clock: options.MemoryClock = None,
-    scale_bits: options.ScaleBits = None,
+    interleave: options.Interleave = False,
     portable: options.Portable = False,
     baud: options.Baud = None,
     as_json: options.Json = False,
 ) -> None:
     """Build a bitstream that meets timing."""
-    planned = _plan(models, board, design, objective, engines, shape, None, memory_clock, scale_bits)
+    clock = planner.keywords["clock_mhz"]  # a stored Design may be built for another
+    planned = planner(interleave=interleave, clock_mhz=None if planner.keywords["design"] else clock)
     with progress_on_stderr() as progress:
         built = convloom.build(planned, folder, clock_mhz=clock, baud=baud, portable=portable, progress=progress)
     _show(built.summary(), render.build, as_json)
@@ -136,16 +161,16 @@ def build(
 def run(
     design: options.Design,
     port: options.Port,
-    model: options.Model = None,
+    models: options.Models = None,
     inputs: options.Input = None,
     output: options.Output = None,
     load: options.Load = False,
     as_json: options.Json = False,
 ) -> None:
-    """Run a model on a board."""
-    planned = convloom.plan(*([model] if model else []), design=design)
-    summary = _infer(planned, output, lambda say: convloom.run(planned, port, inputs, load=load, progress=say))
-    _show(summary, render.board_run, as_json)
+    """Run a model on a board. Several models run interleaved."""
+    planned = convloom.plan(*models or [], design=design, interleave=True)
+    results = _infer(planned, output, partial(convloom.run_interleaved, planned, port, inputs, load=load))
+    _show(_summary(planned, results), render.board_run, as_json)
 
 
 @app.command()
@@ -154,42 +179,40 @@ def boards(as_json: options.Json = False) -> None:
     _show({"boards": convloom.list_boards()}, render.boards, as_json)
 
 
-def _plan(
-    models: Sequence[Path] | None,
-    board: str | None,
-    design: Path | None,
-    objective: str,
-    engines: int | None,
-    shape: str | None,
-    clock: float | None,
-    memory_clock: float | None,
-    scale_bits: int | None,
-) -> "convloom.Plan":
-    return convloom.plan(
-        *models or [],
-        board=board,
-        design=design,
-        objective=objective,
-        engines=engines,
-        shape=options.parse_shape(shape),
-        clock_mhz=clock,
-        memory_mhz=memory_clock,
-        scale_bits=scale_bits,
-    )
-
-
 def _infer(
-    planned: "convloom.Plan", output: Path | None, infer: Callable[[Callable[[str], None]], "Results"]
-) -> dict[str, Any]:
+    planned: "convloom.Plan", outputs: Sequence[Path] | None, infer: Callable[..., list[Result]]
+) -> list[Result]:
     from convloom.samples import check_output_path, write_outputs  # which imports numpy
 
-    if output:
-        check_output_path(output, len(planned.model.graph.outputs))
+    if outputs and len({path.resolve() for path in outputs}) != len(planned.models):
+        raise ConvloomError(f"Give a different --output for each of the {len(planned.models)} models, or none.")
+    for model, path in zip(planned.models, outputs or (), strict=False):
+        check_output_path(path, len(model.graph.outputs))
     with progress_on_stderr() as progress:
-        results = infer(progress)
-    if output:
-        write_outputs(output, [results.outputs])
-    return results.summary()
+        results = infer(progress=progress)
+    for result, path in zip(results, outputs or (), strict=False):
+        write_outputs(path, [result.outputs])
+    return results
+
+
+def _summary(planned: "convloom.Plan", results: Sequence["Results"]) -> dict[str, Any]:
+    """For several models, `results` has each one's own, and the figures at the top are for one input to each."""
+    first, *others = summaries = [result.summary() for result in results]
+    if not others:
+        return first
+    common = planned.summary()
+    totals = {
+        key: sum(each[key] for each in summaries)
+        for key in ("samples", "samples_per_second", "cycles", "mismatches")
+        if key in first
+    }
+    shared = {key: max(each[key] for each in summaries) for key in ("seconds", "interval") if key in first}
+    wrong = {"first_mismatch": next(filter(None, (each.get("first_mismatch") for each in summaries)), None)}
+    own = [
+        {key: value for key, value in each.items() if key not in common} | {"host_ops": model["host_ops"]}
+        for each, model in zip(summaries, common["models"], strict=True)
+    ]
+    return common | totals | shared | wrong | {"results": own}
 
 
 def _show(summary: dict[str, Any], show: Callable[[dict[str, Any]], None], as_json: bool) -> None:

@@ -11,7 +11,7 @@
 namespace {
 
 constexpr uint64_t READY = 2;  // of hw.ports.Status; those above it are refusals
-constexpr int RESET_CYCLES = 16, IDLE_CYCLES = 100, DRAIN_CYCLES = 50, COUNTER_CYCLES = 16;
+constexpr int RESET_CYCLES = 16, IDLE_CYCLES = 100, COUNTER_CYCLES = 16;
 constexpr uint64_t MOST_BEATS = 1 << 24;  // in one answer: a core that never says `last` must not fill the disk
 
 struct Stop {
@@ -39,7 +39,15 @@ class Stalls {
     uint64_t state, left = 0;
 };
 
-// Offers a file's beats. A beat, once offered, stays until it is taken.
+std::vector<uint32_t> read_words(const char *path) {
+    std::vector<uint32_t> words;
+    FILE *file = std::fopen(path, "rb");
+    for (uint32_t word; std::fread(&word, sizeof word, 1, file);) words.push_back(word);
+    std::fclose(file);
+    return words;
+}
+
+// Offers beats. A beat, once offered, stays until it is taken.
 struct Source {
     Port<1> &valid, &ready;
     Port<32> &payload;
@@ -48,11 +56,6 @@ struct Source {
     size_t sent = 0;
     bool offered = false;
 
-    void load(const char *path) {
-        FILE *file = std::fopen(path, "rb");
-        for (uint32_t beat; std::fread(&beat, sizeof beat, 1, file);) beats.push_back(beat);
-        std::fclose(file);
-    }
     bool done() const { return sent == beats.size(); }
     bool holding_back() const { return !offered && !done(); }
     void drive() {
@@ -69,7 +72,7 @@ struct Source {
 };
 
 struct Bench {
-    uint64_t beats_a_sample, patience;
+    uint64_t alone, patience;
     int64_t seed, period;
     SdramBoard::Options memory_options;
     Dut dut = {};
@@ -78,7 +81,8 @@ struct Bench {
     Source input{dut.i__valid, dut.i__ready, dut.i__payload, {seed, 1}};
     Stalls output_stalls{seed, 2}, memory_stalls[3] = {{seed, 3}, {seed, 4}, {seed, 5}};
     FILE *outputs = std::fopen("outputs.bin", "wb"), *trace = nullptr;
-    uint64_t cycle = 0, quiet = 0, answers = 0, answer_beats = 0;
+    std::vector<uint32_t> starts = read_words("starts.bin");  // of each sample among the beats, and then their end
+    uint64_t cycle = 0, quiet = 0, begun = 0, answers = 0, answer_beats = 0;
 
     // Sets the inputs, notes the beats that the coming edge moves, and makes that edge.
     void step() {
@@ -102,18 +106,22 @@ struct Bench {
         if (program.taken()) quiet = 0;
         if (input.taken()) {
             quiet = 0;
-            if ((input.sent - 1) % beats_a_sample == 0) std::printf("started %" PRIu64 "\n", cycle);
+            if (input.sent > starts[begun]) {
+                std::printf("started %" PRIu64 "\n", cycle);
+                begun++;
+            }
         }
         if (dut.o__valid.get() && dut.o__ready.get()) take_output(dut.o__payload.get());
         if (trace && dut.trace__valid.get()) {
             uint8_t write[decltype(dut.trace__payload)::bytes];
             dut.trace__payload.read(write);
+            std::fwrite(&cycle, sizeof cycle, 1, trace);
             std::fwrite(write, sizeof write, 1, trace);
         }
     }
 
     void take_output(uint64_t beat) {
-        if (answers * beats_a_sample >= input.sent) throw Stop{"unasked"};
+        if (answers >= begun) throw Stop{"unasked"};
         if (++answer_beats > MOST_BEATS) throw Stop{"endless"};
         quiet = 0;
         std::fwrite(&beat, sizeof(uint32_t), 1, outputs);
@@ -137,18 +145,22 @@ struct Bench {
         }
     }
 
-    void run(int counters, bool keep_trace) {
+    void run(bool keep_trace) {
         dut.rst.set(1);
         idle(RESET_CYCLES);
         dut.rst.set(0);
-        program.load("program.bin");
+        program.beats = read_words("program.bin");
         run_until([&] { return program.done() && dut.status.get() == READY; });
         if (keep_trace) trace = std::fopen("trace.bin", "wb");
         idle(IDLE_CYCLES);
-        input.load("inputs.bin");
-        run_until([&] { return input.done() && answers * beats_a_sample == input.sent; });
-        idle(DRAIN_CYCLES);
-        for (int index = 0; index < counters; index++) {
+        const auto beats = read_words("inputs.bin");
+        for (size_t samples = 1; samples < starts.size(); samples++) {
+            input.beats.insert(input.beats.end(), beats.begin() + starts[samples - 1], beats.begin() + starts[samples]);
+            if (samples > alone && samples + 1 < starts.size()) continue;
+            run_until([&] { return input.done() && answers == samples; });
+            idle(IDLE_CYCLES);
+        }
+        for (uint32_t index : read_words("counters.bin")) {
             dut.counter_index.set(index);
             idle(COUNTER_CYCLES);
             std::printf("counter %" PRIu64 "\n", dut.counter.get());
@@ -158,15 +170,15 @@ struct Bench {
 
 }  // namespace
 
-// Arguments: beats a sample, patience, stall seed or -1, counters, whether to keep the trace, the engine's period,
-// the four of SdramBoard::Options, and perhaps a VCD file.
+// Arguments: the first samples that each go alone, patience, stall seed or -1, whether to keep the trace, the engine's
+// period, the four of SdramBoard::Options, and perhaps a VCD file.
 int main(int argc, char **argv) try {
     const auto number = [&](int index) { return int64_t(std::stoll(argv[index])); };
-    const SdramBoard::Options memory{number(7), number(8), number(9), number(10)};
-    Bench bench{uint64_t(number(1)), uint64_t(number(2)), number(3), number(6), memory};
-    if (argc > 11) bench.dut.record(argv[11]);
+    const SdramBoard::Options memory{number(6), number(7), number(8), number(9)};
+    Bench bench{uint64_t(number(1)), uint64_t(number(2)), number(3), number(5), memory};
+    if (argc > 10) bench.dut.record(argv[10]);
     try {
-        bench.run(std::stoi(argv[4]), std::stoi(argv[5]));
+        bench.run(number(4));
     } catch (const Stop &stop) {
         std::printf("%s %" PRIu64 " %" PRIu64 " %zu %zu\n", stop.reason.c_str(), bench.cycle, bench.dut.status.get(),
                     bench.program.sent, bench.input.sent);

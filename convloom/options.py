@@ -12,20 +12,17 @@ def _option(name: str, metavar: str, text: str, *aliases: str) -> Any:
     return typer.Option(name, *aliases, metavar=metavar, help=text, show_default=False)
 
 
-_EXAMPLE = "Without one, the built-in digit classifier."
-Models = Annotated[
-    list[Path] | None, typer.Argument(metavar="[MODEL...]", help=f"int8 .tflite files. {_EXAMPLE}", show_default=False)
-]
-Model = Annotated[
-    Path | None, typer.Argument(metavar="[MODEL]", help=f"An int8 .tflite file. {_EXAMPLE}", show_default=False)
-]
+_MODELS = ".tflite or .onnx files. Without one, the built-in digit classifier."
+Models = Annotated[list[Path] | None, typer.Argument(metavar="[MODEL...]", help=_MODELS, show_default=False)]
 
 Board = Annotated[str | None, _option("--board", "NAME", "Plan new hardware for this board; see `convloom boards`.")]
 Design = Annotated[Path | None, _option("--design", "DIR", "Use the hardware that `verilog` or `build` wrote here.")]
-Objective = Annotated[str, _option("--objective", "latency|throughput", "What to plan for. Default: latency.")]
-Engines = Annotated[int | None, _option("--engines", "N", "The number of engines, which must be 1.")]
+Objective = Annotated[str | None, _option("--objective", "latency|throughput", "What to plan for. Default: latency.")]
+Engines = Annotated[int | None, _option("--engines", "N", "The number of engines. Default: the best.")]
+CtcInterval = Annotated[float | None, _option("--ctc-interval", "R", "The most that an engine's layers differ in CTC.")]
+Interleave = Annotated[bool, typer.Option("--interleave", help="Give the models one Program, to run them in turn.")]
 Shape = Annotated[str | None, _option("--shape", "X,M,C", "Fix the MAC array's columns, outputs and inputs.")]
-Clock = Annotated[float | None, _option("--clock", "MHZ", "The engine's clock, which `build` must then meet.")]
+Clock = Annotated[float | None, _option("--clock", "MHZ", "The core's clock, which `build` must then meet.")]
 MemoryClock = Annotated[float | None, _option("--memory-clock", "MHZ", "A slower SDRAM clock. Default: 100.")]
 ScaleBits = Annotated[int | None, _option("--scale-bits", "31|8", "31 is exact and the default; 8 is smaller.")]
 
@@ -33,8 +30,11 @@ Folder = Annotated[Path, _option("--output", "DIR", "The folder to write to.", "
 Portable = Annotated[bool, typer.Option("--portable", help="Instantiate no vendor multiplier or RAM.")]
 Baud = Annotated[int | None, _option("--baud", "RATE", "The serial link's rate. Default: 3000000.")]
 
-Input = Annotated[Path | None, _option("--input", "X", "Samples: a .npy, or a .npz with x and optional labels y.")]
-Output = Annotated[Path | None, _option("--output", "Y", "A .npy or .npz file for the results.")]
+Report = Annotated[Path | None, _option("--report", "FILE.html", "Write a page with the roofline and the schedule.")]
+Input = Annotated[
+    list[Path] | None, _option("--input", "X", "Samples: a .npy, or a .npz with x and optional labels y.")
+]
+Output = Annotated[list[Path] | None, _option("--output", "Y", "A .npy or .npz file for the results.")]
 Vcd = Annotated[Path | None, _option("--vcd", "FILE", "Write a waveform.")]
 Port = Annotated[str, _option("--port", "PORT", "The board's serial port, such as /dev/ttyUSB0.")]
 Load = Annotated[bool, typer.Option("--load", help="Load the Design's bitstream first, with openFPGALoader.")]

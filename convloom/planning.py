@@ -1,7 +1,6 @@
 """Plans: a Design, and each model compiled for it."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -12,48 +11,84 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from convloom.boards.catalog import find_board
+from convloom.explaining import engine_table, layer_table
 from convloom.hw.config import Shape
-from convloom.hw.engine import Engine
+from convloom.hw.core import Core
+from convloom.hw.ports import MAX_ENGINES, MAX_MODELS
 from convloom.model import golden
 from convloom.model.errors import ConvloomError
 from convloom.model.graph import Graph
 from convloom.model.load import load_model
+from convloom.planner.balance import Outcome
 from convloom.planner.budget import Resources
 from convloom.planner.compiler import compile_program
 from convloom.planner.cost import Prediction, predict
 from convloom.planner.design import Design
-from convloom.planner.lowering import lower
+from convloom.planner.lowering import Lowered, lower
 from convloom.planner.program import Program
+from convloom.planner.request import Request
 from convloom.planner.resources import on_board
 from convloom.planner.schedule import Schedule
-from convloom.planner.search import Request, choose_design, schedule_for
+from convloom.planner.search import choose_design
+from convloom.planner.strategies import schedule_for
 from convloom.samples import check_samples, random_samples, read_samples
 
 EXAMPLE = Path(__file__).with_name("example.tflite")
 FilePath = str | os.PathLike[str]
+Samples = tuple[NDArray[np.int8], NDArray[np.int64] | None]  # and their labels
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    """The models of one Program, on one Design."""
+
+    design: Design
+    schedule: Schedule
+
+    @cached_property
+    def program(self) -> Program:
+        return compile_program(self.schedule, self.design.id)
+
+    @cached_property
+    def prediction(self) -> Prediction:
+        return predict(self.schedule, self.design.memory)
 
 
 @dataclass(frozen=True)
 class CompiledModel:
-    """One model on one Design."""
-
-    design: Design
-    schedule: Schedule
+    compiled: Compiled
+    number: int = 0  # in its Program
     is_example: bool = False
 
     @property
+    def design(self) -> Design:
+        return self.compiled.design
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.compiled.schedule
+
+    @property
+    def lowered(self) -> Lowered:
+        return self.schedule.models[self.number]
+
+    @property
     def graph(self) -> Graph:
-        return self.schedule.lowered.graph
+        return self.lowered.graph
 
-    @cached_property
+    @property
     def program(self) -> Program:
-        return compile_program(self.schedule, self.design.engine, self.design.id)
+        return self.compiled.program
 
-    @cached_property
-    def prediction(self) -> Prediction:
-        return predict(self.schedule, self.design.engine, self.design.memory)
+    @property
+    def output_beats(self) -> int:
+        return self.program.models[self.number].output_beats
 
-    def samples(self, inputs: FilePath | ArrayLike | None) -> tuple[NDArray[np.int8], NDArray[np.int64] | None]:
+    @property
+    def predicted_cycles(self) -> int:
+        return self.compiled.prediction.latencies[self.number]
+
+    def samples(self, inputs: FilePath | ArrayLike | None) -> Samples:
         """Samples and labels from a file or an array. With neither: the example's own, or seeded random ones."""
         tensor = self.graph.inputs[0]
         if inputs is None and not self.is_example:
@@ -64,42 +99,33 @@ class CompiledModel:
 
     def encode(self, samples: NDArray[np.int8]) -> NDArray[np.uint32]:
         """Rows of input beats, from samples of the model's input and the host's scaling of them."""
-        for layer in self.schedule.lowered.scaling:
-            samples = golden.run_layer(layer, [samples], self.design.engine.scale_bits)
-        return self.program.encode(samples)
+        for layer in self.lowered.scaling:
+            samples = golden.run_layer(layer, [samples], self.design.scale_bits)
+        return self.program.encode(samples, self.number)
 
     def decode(self, beats: NDArray[np.uint32]) -> NDArray[np.int8]:
         """What the hardware gave, before the host's steps."""
-        return self.program.decode(beats).reshape(-1, *self.schedule.lowered.result.shape)
+        return self.program.decode(beats, self.number).reshape(-1, *self.lowered.result.shape)
 
     def finish(self, beats: NDArray[np.uint32]) -> NDArray[np.int8]:
         """The model's output, from what the hardware gave and the host's steps."""
         values = self.decode(beats)
-        for layer in self.schedule.lowered.host:
+        for layer in self.lowered.host:
             values = golden.run_layer(layer, [values])
         return values
 
-    def layers(self, **columns: Sequence[int]) -> list[dict[str, Any]]:
-        """For each layer, its MACs and predicted cycles, and the sum of each of `columns` over its counters."""
-        rows, entries, layers = self.schedule.rows, self.schedule.entries, dict[str, Counter[str]]()
-        predicted = [sum(self.prediction.rows[entry.start : entry.stop]) for entry in entries]
-        for index, entry in enumerate(entries):
-            counts = layers.setdefault(rows[entry.start].operation.name, Counter(macs=0))
-            counts.update(
-                {column: values[index] for column, values in {"predicted_cycles": predicted, **columns}.items()}
-            )
-        for kernel in self.schedule.kernels:
-            layers.get(kernel.name, counts).update(macs=kernel.macs)  # the last counter takes the layers past it
-        return [{"name": name, **counts} for name, counts in layers.items()]
+    def layers(self, **counters: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
+        """What `plan` shows of each layer, and the sums of these counters, which are listed by engine and entry."""
+        return layer_table(self.schedule, self.compiled.prediction, self.number, counters)
 
     def summary(self) -> dict[str, Any]:
-        lowered = self.schedule.lowered
+        lowered = self.lowered
         return {
             "model": self.graph.name,
             "macs": self.graph.macs,
             "host_ops": [layer.name.split()[-1] for layer in (*lowered.scaling, *lowered.host)],
-            "predicted_cycles": self.prediction.cycles,
-            "predicted_interval": self.prediction.interval,
+            "predicted_cycles": self.predicted_cycles,
+            "predicted_interval": self.compiled.prediction.interval,
             "layers": self.layers(),
         }
 
@@ -110,6 +136,20 @@ class Plan:
     models: tuple[CompiledModel, ...]
     folder: Path | None = None  # where the Design is stored, if it is
     required_mhz: float | None = None  # the clock that was asked for, which a build must meet
+    outcomes: tuple[Outcome, ...] = ()  # of the search for several engines
+
+    @property
+    def programs(self) -> list[Compiled]:
+        return list(dict.fromkeys(model.compiled for model in self.models))
+
+    @property
+    def compiled(self) -> Compiled:
+        if len(self.programs) > 1:
+            raise ConvloomError(
+                "This plan has a Program for each model. Plan them with interleave=True, or plan one of them for "
+                "this Design: design=plan.design."
+            )
+        return self.programs[0]
 
     @property
     def model(self) -> CompiledModel:
@@ -117,40 +157,53 @@ class Plan:
             raise ConvloomError("This plan has several models. Plan one of them for its Design: design=plan.design.")
         return self.models[0]
 
+    def samples(self, inputs: Sequence[FilePath | ArrayLike | None] | None) -> list[Samples]:
+        """For each model, from its own entry of `inputs`."""
+        if inputs is not None and len(inputs) != len(self.models):
+            raise ConvloomError(
+                f"There are {len(self.models)} models and {len(inputs)} inputs. Give one for each, or none."
+            )
+        return [model.samples(inputs[index] if inputs else None) for index, model in enumerate(self.models)]
+
     @property
     def resources(self) -> Resources:
         """What the whole bitstream is predicted to take."""
-        return on_board(self.design.engine, find_board(self.design.board).budget)
+        return on_board(self.design.engines, find_board(self.design.board).budget)
 
-    def core(self) -> Engine:
+    def core(self) -> Core:
         """The accelerator, as an Amaranth component."""
-        return Engine(self.design.engine, self.design.id)
+        return Core(self.design.engines, self.design.id)
 
     @property
     def core_key(self) -> str:
         """Tells cores apart in the cache."""
-        return f"{self.design.id} {self.design.engine}"
+        return f"{self.design.id} {self.design.engines}"
 
     def with_design(self, design: Design, folder: Path) -> "Plan":
-        return Plan(design, tuple(replace(model, design=design) for model in self.models), folder, self.required_mhz)
+        programs = {compiled: replace(compiled, design=design) for compiled in self.programs}
+        models = tuple(replace(model, compiled=programs[model.compiled]) for model in self.models)
+        return replace(self, design=design, models=models, folder=folder)
 
     def summary(self) -> dict[str, Any]:
         """What `--json` prints. Cycles at the top are for one input to each model."""
-        design, shape = self.design, self.design.engine.shape
-        models = [model.summary() for model in self.models]
+        design, models = self.design, [model.summary() for model in self.models]
+        interval = sum(compiled.prediction.interval for compiled in self.programs)
         return {
             "board": design.board,
             "design_id": design.id,
             "clock_mhz": design.clock_mhz,
             "memory_mhz": design.memory_mhz,
             "baud": design.baud,
-            "engines": [{**asdict(shape), "macs_per_cycle": shape.macs, "limits": asdict(design.limits)}],
-            "scale_bits": design.engine.scale_bits,
+            "objective": design.objective,
+            **engine_table(design, [layer for model in models for layer in model["layers"]], interval),
+            "tasks_in_flight": max(compiled.schedule.stages for compiled in self.programs),
+            "interleaved": len(self.programs) < len(self.models),
+            "scale_bits": design.scale_bits,
             "predicted_resources": asdict(self.resources),
             "chip": asdict(find_board(design.board).budget.chip),
             "host_ops": [name for model in models for name in model["host_ops"]],
             "predicted_cycles": sum(model["predicted_cycles"] for model in models),
-            "predicted_interval": sum(model["predicted_interval"] for model in models),
+            "predicted_interval": interval,
             "models": models,
         }
 
@@ -159,8 +212,10 @@ def plan(
     *models: FilePath | Graph,
     board: str | None = None,
     design: FilePath | Design | None = None,
-    objective: str = "latency",
+    objective: str | None = None,
     engines: int | None = None,
+    ctc_interval: float | None = None,
+    interleave: bool = False,
     shape: tuple[int, int, int] | None = None,
     clock_mhz: float | None = None,
     memory_mhz: float | None = None,
@@ -169,18 +224,21 @@ def plan(
     """Chooses a Design on `board` that runs all the models, or compiles them for a `design` made earlier.
 
     No model means the built-in example. `shape` fixes X, M and C; `scale_bits=8` trades exactness for size.
+    Each model gets a Program of its own, unless they `interleave`, and so share one.
     `memory_mhz` slows the off-chip memory, which a Design uses only if its models do not fit on chip.
     """
     if (board is None) == (design is None):
         raise ConvloomError("Give either --board, to plan new hardware, or --design, to use hardware made earlier.")
-    if design is not None and (shape, clock_mhz, memory_mhz, scale_bits) != (None,) * 4:
-        raise ConvloomError("A Design's shape, clocks and scale bits are fixed. Leave them out, or give --board.")
-    _check_steering(objective, engines, shape)
+    if design is not None and (engines, ctc_interval, shape, clock_mhz, memory_mhz, scale_bits) != (None,) * 6:
+        raise ConvloomError("A Design's engines, clocks and scale bits are fixed. Leave them out, or give --board.")
+    _check_steering(objective, engines, ctc_interval, shape)
+    if interleave and len(models) > MAX_MODELS:
+        raise ConvloomError(f"At most {MAX_MODELS} models can be interleaved, not {len(models)}. Give fewer.")
     folder = None
     if design is not None and not isinstance(design, Design):
         folder = Path(design) if Path(design).is_dir() else Path(design).parent
         design = Design.load(Path(design))
-    scale_bits = design.engine.scale_bits if design else 31 if scale_bits is None else scale_bits
+    scale_bits = design.scale_bits if design else 31 if scale_bits is None else scale_bits
     if scale_bits not in (8, 31):
         raise ConvloomError(f"--scale-bits must be 31, which is exact, or 8; not {scale_bits}.")
     budget = find_board(design.board if design else str(board)).budget
@@ -191,18 +249,32 @@ def plan(
 
     graphs = [model if isinstance(model, Graph) else load_model(model) for model in models or [EXAMPLE]]
     lowered = [lower(graph, scale_bits) for graph in graphs]
+    programs = [tuple(lowered)] if interleave else [(item,) for item in lowered]
     if design is None:
-        planned_mhz = float(clock_mhz or budget.clock_mhz)
-        design = choose_design(Request(lowered, budget, scale_bits, planned_mhz, memory_mhz, shape))
-    compiled = tuple(CompiledModel(design, schedule_for(item, design), is_example=not models) for item in lowered)
-    return Plan(design, compiled, folder, clock_mhz)
+        steering = objective or "latency", engines, ctc_interval, shape
+        choice = choose_design(
+            Request(programs, budget, scale_bits, float(clock_mhz or budget.clock_mhz), memory_mhz, *steering)
+        )
+        design, schedules, outcomes = choice.design, choice.schedules, tuple(choice.outcomes)
+    else:
+        aimed = design if objective in (None, design.objective) else replace(design, objective=objective, strategies=())
+        schedules, outcomes = [schedule_for(program, aimed) for program in programs], ()
+    compiled = [Compiled(design, schedule) for schedule in schedules]
+    members = (
+        CompiledModel(each, number, not models) for each in compiled for number in range(len(each.schedule.models))
+    )
+    return Plan(design, tuple(members), folder, clock_mhz, outcomes)
 
 
-def _check_steering(objective: str, engines: int | None, shape: tuple[int, int, int] | None) -> None:
-    if objective not in ("latency", "throughput"):  # with one engine, both choose the same Design
+def _check_steering(
+    objective: str | None, engines: int | None, interval: float | None, shape: tuple[int, int, int] | None
+) -> None:
+    if objective not in (None, "latency", "throughput"):
         raise ConvloomError(f"--objective must be latency or throughput, not '{objective}'.")
-    if engines not in (None, 1):
-        raise ConvloomError(f"convloom builds one engine, not {engines}. Give --engines 1, or leave it out.")
+    if engines is not None and not 1 <= engines <= MAX_ENGINES:
+        raise ConvloomError(f"--engines must be from 1 to {MAX_ENGINES}, not {engines}.")
+    if interval is not None and not interval >= 0:
+        raise ConvloomError(f"--ctc-interval must be 0 or more, not {interval:g}.")
     if shape is not None:
         try:
             Shape(*shape, q=1)

@@ -1,71 +1,60 @@
 """Shows, as text and tables, the summaries that `--json` prints."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
-
 from rich import box
 from rich.table import Column, Table
 
+from convloom import tables
+from convloom.tables import RESOURCES, Summary
 from convloom.terminal import plain_console
 
-Summary = dict[str, Any]
-
 SHOWN_SAMPLES = 20
-_RESOURCES = {"luts": "LUTs", "multipliers": "Multipliers", "block_rams": "Block RAMs"}
 
 
 def boards(summary: Summary) -> None:
-    rows = [[board["name"], board["chip"], *(board[key] for key in _RESOURCES)] for board in summary["boards"]]
-    _table(["Board", "Chip", *_RESOURCES.values()], rows)
+    rows = [[board["name"], board["chip"], *(board[key] for key in RESOURCES)] for board in summary["boards"]]
+    _table(tables.table(["Board", "Chip", *RESOURCES.values()], rows))
 
 
 def plan(summary: Summary) -> None:
-    _engine(summary)
-    _chip("Predicted", summary["predicted_resources"], summary)
+    _engines(summary)
+    _table(tables.chip("Predicted", summary["predicted_resources"], summary))
     for model in summary["models"]:
-        layers = [*model["layers"], {**model, "name": "Whole model"}]
-        rows = [
-            [layer["name"], layer["macs"], layer["predicted_cycles"], _utilization(layer, "predicted_cycles", summary)]
-            for layer in layers
-        ]
         _line(model["model"])
-        _table(["Layer", "MACs", "Cycles", "Utilization"], rows)
+        _table(tables.planned_layers(model, summary))
         _host_steps(model)
-        _latency("Predicted latency", model["predicted_cycles"], model["predicted_interval"], summary)
+        _line(tables.latency("Predicted latency", model, "predicted_", summary))
         _line("")
+    _line(tables.balance(summary))
 
 
 def verilog(summary: Summary) -> None:
-    _engine(summary)
+    _engines(summary)
     _files(summary)
 
 
 def build(summary: Summary) -> None:
-    _engine(summary)
-    _chip("Used", summary["resources"], summary)
+    _engines(summary)
+    _table(tables.chip("Used", summary["resources"], summary))
     _line(
-        f"Timing is met: the engine routes at {summary['fmax_mhz']:.1f} MHz and runs at {summary['clock_mhz']:.1f} MHz."
+        f"Timing is met: the core routes at {summary['fmax_mhz']:.1f} MHz and runs at {summary['clock_mhz']:.1f} MHz."
         f" The link runs at {summary['baud']} baud."
     )
     for model in summary["models"]:
-        title = f"Predicted latency of {model['model']}"
-        _latency(title, model["predicted_cycles"], model["predicted_interval"], summary)
+        _line(tables.latency(f"Predicted latency of {model['model']}", model, "predicted_", summary))
     _files(summary)
 
 
 def simulation(summary: Summary) -> None:
-    _engine(summary)
-    (model,) = summary["models"]
-    reads = sum(layer["reads"] for layer in summary["layers"])
-    layers = [*summary["layers"], {**model, "name": "Whole model", "cycles": summary["cycles"], "reads": reads}]
-    rows = [
-        [row["name"], row["cycles"], row["predicted_cycles"], _utilization(row, "cycles", summary), row["reads"]]
-        for row in layers
-    ]
-    _line(f"\n{model['model']}")
-    _table(["Layer", "Cycles", "Predicted", "Utilization", "Buffer reads"], rows)
-    _host_steps(model)
-    _latency("Latency", summary["cycles"], summary["interval"], summary)
+    _engines(summary)
+    for result in summary.get("results", [summary]):
+        _simulated(summary | result)
+
+
+def _simulated(summary: Summary) -> None:
+    _line(summary["model"])
+    _table(tables.simulated_layers(summary))
+    _host_steps(summary)
+    _line(tables.latency("Latency", summary, "", summary))
     _predictions(summary)
     reference = "the numpy model"
     if error := summary["scale_error"]:
@@ -79,10 +68,12 @@ def simulation(summary: Summary) -> None:
 
 
 def board_run(summary: Summary) -> None:
-    _engine(summary)
+    _engines(summary)
     _line("The board gave the known answer.")
-    _host_steps(summary)
-    _predictions(summary)
+    for result in summary.get("results", [summary]):
+        _line(result["model"])
+        _host_steps(result)
+        _predictions(result)
     _line(
         f"{_samples(summary['samples'])} in {summary['seconds']:.3f} s: {summary['samples_per_second']:,.1f} a second, "
         "with the serial link and the host steps."
@@ -93,45 +84,23 @@ def _line(text: str) -> None:
     plain_console().print(text, soft_wrap=True)
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str | int]]) -> None:
+def _table(contents: tables.Table) -> None:
+    headings, rows = contents
     columns = [Column(headings[0], overflow="fold"), *(Column(text, justify="right") for text in headings[1:])]
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, str) else f"{cell:,}" for cell in row))
+        table.add_row(*row)
     plain_console().print(table, "")
 
 
-def _engine(summary: Summary) -> None:
-    _line(f"Design {summary['design_id']:08x} for {summary['board']}")
-    for engine in summary["engines"]:
-        _line(
-            f"Engine: X={engine['x']}, M={engine['m']}, C={engine['c']}; {engine['macs_per_cycle']} MACs a cycle; "
-            f"requantizers: {engine['q']}, with {summary['scale_bits']}-bit scales"
-        )
-
-
-def _chip(heading: str, used: dict[str, int], summary: Summary) -> None:
-    chip = summary["chip"]
-    _line("")
-    _table(
-        ["Resource", heading, "On the chip", "Share"],
-        ([name, used[key], chip[key], f"{used[key] / chip[key]:.0%}"] for key, name in _RESOURCES.items()),
-    )
-
-
-def _utilization(layer: Summary, cycles: str, summary: Summary) -> str:
-    peak = layer[cycles] * sum(engine["macs_per_cycle"] for engine in summary["engines"])
-    return f"{layer['macs'] / peak:.0%}" if layer["macs"] and peak else ""
+def _engines(summary: Summary) -> None:
+    memory = f", with the SDRAM at {summary['memory_mhz']:g} MHz" if summary["memory_mhz"] else ""
+    _line(f"Design {summary['design_id']:08x} for {summary['board']}, {summary['scale_bits']}-bit scales{memory}\n")
+    _table(tables.engines(summary))
 
 
 def _host_steps(model: Summary) -> None:
     _line(f"Host steps: {', '.join(model['host_ops']) or 'none'}")
-
-
-def _latency(title: str, cycles: int, interval: int, summary: Summary) -> None:
-    mhz = summary["clock_mhz"]
-    clock = f"{mhz:.1f} MHz" if summary["baud"] else f"a planned {mhz:g} MHz"
-    _line(f"{title}: {cycles:,} cycles, or {cycles / mhz:,.1f} us at {clock}; a result every {interval:,} cycles")
 
 
 def _samples(count: int) -> str:

@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from convloom.boards.protocol import DEFAULT_BAUD
@@ -16,7 +17,7 @@ from convloom.loader import load_bitstream
 from convloom.model import golden
 from convloom.model.errors import ConvloomError
 from convloom.planning import CompiledModel, FilePath, Plan
-from convloom.results import Results
+from convloom.results import Results, each_models, in_turns
 from convloom.samples import random_samples
 from convloom.serial_link import SerialLink
 
@@ -35,21 +36,25 @@ class BoardRun(Results):
         return super().summary() | {"seconds": self.seconds, "samples_per_second": self.samples_per_second}
 
 
-def run(
+def run(plan: Plan, port: str, inputs: FilePath | ArrayLike | None = None, **options: Any) -> BoardRun:
+    """Runs the plan's one model on `inputs`, a file or an array. The options are `run_interleaved`'s."""
+    return run_interleaved(plan, port, [inputs], **options)[plan.model.number]
+
+
+def run_interleaved(
     plan: Plan,
     port: str,
-    inputs: FilePath | ArrayLike | None = None,
+    inputs: Sequence[FilePath | ArrayLike | None] | None = None,
     *,
     load: bool = False,
     progress: Callable[[str], None] = lambda stage: None,
-) -> BoardRun:
-    """Runs the plan's model on `inputs`, a file or an array, once the board has given one known answer.
+) -> list[BoardRun]:
+    """Feeds the board a sample of each model in turn, once it has given one known answer for each.
 
     With `load`, the bitstream in the Design's folder is put on the board first.
     """
-    model, design = plan.model, plan.design
-    x, labels = model.samples(inputs)
-    program, finished = model.program, count(1)
+    program, design, models, finished = plan.compiled.program, plan.design, plan.models, count(1)
+    xs, labels = zip(*plan.samples(inputs), strict=True)
     link = SerialLink(port, design.baud or DEFAULT_BAUD)
     if load:
         if plan.folder is None:
@@ -62,13 +67,18 @@ def run(
     with link:
         progress("Loading the Program")
         link.load(program.beats, design.id)
-        _check_known_answer(link, model)
+        for model in models:
+            _check_known_answer(link, model)
         start = time.perf_counter()
-        beats = link.infer(
-            model.encode(x), program.output_beats, lambda: progress(f"Running: {next(finished)} of {len(x)} samples")
+        tasks, beats = in_turns(list(map(len, xs))), [model.encode(x) for model, x in zip(models, xs, strict=True)]
+        answers = link.infer(
+            [beats[model][sample] for model, sample in tasks],
+            [models[model].output_beats for model, _ in tasks],
+            lambda: progress(f"Running: {next(finished)} of {len(tasks)} samples"),
         )
-        outputs = model.finish(beats)
-        return BoardRun(plan, outputs, labels, seconds=time.perf_counter() - start)
+        outputs = [model.finish(each_models(answers, tasks, model)) for model in models]
+        seconds = time.perf_counter() - start
+        return [BoardRun(plan, *each, seconds=seconds) for each in zip(models, outputs, labels, strict=True)]
 
 
 def _await_port(port: str) -> None:
@@ -80,9 +90,11 @@ def _await_port(port: str) -> None:
 
 def _check_known_answer(link: SerialLink, model: CompiledModel) -> None:
     """Compares before the host's steps, since softmax hides errors in all but the largest values."""
-    x, program = random_samples(model.graph.inputs[0], 1, seed=0), model.program
-    expected = golden.run(model.graph, [x], model.design.engine.scale_bits)[model.schedule.lowered.result]
-    for mismatch in compare("output", model.decode(link.infer(model.encode(x), program.output_beats)), expected, 0):
+    x = random_samples(model.graph.inputs[0], 1, seed=0)
+    expected = golden.run(model.graph, [x], model.design.scale_bits)[model.lowered.result]
+    for mismatch in compare(
+        "output", model.decode(np.array(link.infer(model.encode(x), model.output_beats))), expected, 0
+    ):
         raise ConvloomError(
             f"The board gives a wrong answer to a known input: {mismatch}. "
             "Load the bitstream again with --load. If that does not help, build with a lower --clock."

@@ -1,7 +1,8 @@
 """Drives a board through its serial port."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -10,12 +11,13 @@ from numpy.typing import NDArray
 
 from convloom.boards.protocol import DEFAULT_BAUD, Command
 from convloom.boards.uart import check_baud
-from convloom.hw.ports import BEAT_BYTES, Status
+from convloom.hw.ports import BEAT_BYTES, CounterIndex, Status
 from convloom.model.errors import ConvloomError
 from convloom.refusals import REFUSALS
 from convloom.session import Session
 
 SILENCE_SECONDS = 0.05  # longer than a USB serial chip holds bytes back
+Rows = Sequence[NDArray[np.uint32]] | NDArray[np.uint32]  # of beats
 
 
 class SerialLink:
@@ -68,35 +70,39 @@ class SerialLink:
         self._ready = True
 
     def infer(
-        self, inputs: NDArray[np.uint32], output_beats: int, progress: Callable[[], None] | None = None
-    ) -> NDArray[np.uint32]:
-        """The answers (samples × `output_beats`) to `inputs` (samples × beats). Calls `progress` once a sample."""
+        self, inputs: Rows, output_beats: int | Sequence[int], progress: Callable[[], None] | None = None
+    ) -> list[NDArray[np.uint32]]:
+        """The answers to `inputs`, of that many beats each. Calls `progress` once a sample.
+
+        Inputs go out as fast as the board takes them, however many are unanswered, which keeps its engines full.
+        """
         return self._ask(Command.INPUT, inputs, output_beats, progress)
 
-    def counters(self, count: int) -> NDArray[np.uint32]:
-        """The core's first `count` counters."""
-        return self._ask(Command.COUNTER, np.arange(count, dtype=np.uint32), 1, None).ravel()
+    def counters(self, count: int, engine: int = 0) -> NDArray[np.uint32]:
+        """An engine's first `count` counters."""
+        indices = CounterIndex.const({"engine": engine}).as_bits() + np.arange(count, dtype=np.uint32)
+        return np.ravel(self._ask(Command.COUNTER, indices[:, None], 1, None))
 
     def _ask(
-        self, command: Command, questions: NDArray[np.uint32], answer_beats: int, progress: Callable[[], None] | None
-    ) -> NDArray[np.uint32]:
+        self, command: Command, questions: Rows, answer_beats: int | Sequence[int], progress: Callable[[], None] | None
+    ) -> list[NDArray[np.uint32]]:
         if not self._ready:
             raise ConvloomError("The board is not known to hold a Program. Call load() first, and after any failure.")
         self._ready = False
         session = self._session
-        session.queue(command, questions.astype("<u4").tobytes())
-        answer_bytes = answer_beats * BEAT_BYTES
+        session.queue(command, b"".join(row.astype("<u4").tobytes() for row in questions))
+        ends = np.cumsum([0, *np.broadcast_to(answer_beats, len(questions))])
         announced = 0
 
         def answered() -> bool:
             nonlocal announced
             if session.status != Status.READY:
                 raise ConvloomError("The board's core was reset, and has lost the Program. Check its power; run again.")
-            if len(session.output) > len(questions) * answer_bytes:
+            if len(session.output) > ends[-1] * BEAT_BYTES:
                 raise ConvloomError(
-                    f"The board's answers are longer than {answer_beats} beats. Load the right Program."
+                    f"The board's answers are longer than {np.max(answer_beats)} beats. Load the right Program."
                 )
-            while announced < len(session.output) // answer_bytes:
+            while announced < len(questions) and len(session.output) >= ends[announced + 1] * BEAT_BYTES:
                 announced += 1
                 if progress:
                     progress()
@@ -106,7 +112,7 @@ class SerialLink:
         answers = np.frombuffer(session.output, "<u4").astype(np.uint32)
         session.output = bytearray()
         self._ready = True
-        return answers.reshape(len(questions), answer_beats)
+        return [answers[start:stop] for start, stop in pairwise(ends)]
 
     def _exchange(self, done: Callable[[], bool]) -> None:
         session = self._session

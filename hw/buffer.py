@@ -1,6 +1,7 @@
 """A memory of any size, tiled from block RAMs."""
 
 from dataclasses import dataclass
+from functools import cache
 from math import ceil
 from typing import Any
 
@@ -26,6 +27,7 @@ class Tiling:
     block_depth: int
 
     @classmethod
+    @cache
     def smallest(cls, width: int, depth: int, shapes: tuple[tuple[int, int], ...]) -> "Tiling":
         """Few blocks, in few banks, since banks cost multiplexers. Its depth is rounded up to what the blocks hold."""
         tilings = (cls(width, ceil(depth / shape[1]) * shape[1], *shape) for shape in shapes)

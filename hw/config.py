@@ -1,6 +1,7 @@
 """The parameters of an engine."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from amaranth import signed
@@ -8,21 +9,28 @@ from amaranth.lib import data
 from amaranth.utils import ceil_log2
 
 from .buffer import Tiling
-from .ports import BEAT_BYTES
+from .ports import BEAT_BYTES, MAX_ENGINES
 from .requantizer import ScaleFormat
 
 ROWS = 2
 WIDE_WEIGHT_BITS = 16  # of a depthwise weight, which takes two lanes
+RESIDUAL_FRACTION = 8
+ResidualEntry = data.StructLayout({"own": 18, "other": 18})
 
 
 @dataclass(frozen=True)
 class Shape:
-    """X columns × 2 rows of pixels, for M output channels, from C input channels a step; Q requantizers."""
+    """X columns × 2 rows of pixels, for M output channels, from C input channels a step; Q requantizers.
+
+    Engines that write to each other's map buffers take `turns`, so each gives a word in that many cycles at most.
+    """
 
     x: int
     m: int
     c: int
     q: int
+    turns: int = 1
+    weight_bits: int = 8
 
     def __post_init__(self) -> None:
         if not 1 <= self.x <= 16:
@@ -32,6 +40,8 @@ class Shape:
         for name, value in (("C", self.c), ("Q", self.q)):
             if not 1 <= value <= self.m or self.m % value:
                 raise ValueError(f"{name} must divide M = {self.m}, and {value} does not")
+        if self.q * self.turns > self.m:
+            raise ValueError(f"Q must be at most M / {self.turns} = {self.m // self.turns}, not {self.q}")
 
     @property
     def pixels(self) -> int:
@@ -46,8 +56,16 @@ class Shape:
         return max(self.c, WIDE_WEIGHT_BITS // 8)
 
     @property
+    def lane_bits(self) -> int:
+        return ceil_log2(self.weight_lanes)
+
+    @property
+    def cells(self) -> int:
+        return self.pixels * (self.m + (self.c > 1))
+
+    @property
     def array_multipliers(self) -> int:
-        return self.macs if self.c == 1 else self.pixels * (self.m + 1) * self.c // 2
+        return self.cells * max(1, self.c // 2)
 
     @property
     def word(self) -> data.ArrayLayout:
@@ -56,7 +74,16 @@ class Shape:
 
     @property
     def weights(self) -> data.ArrayLayout:
-        return data.ArrayLayout(data.ArrayLayout(signed(8), self.weight_lanes), self.m)
+        return data.ArrayLayout(data.ArrayLayout(signed(self.weight_bits), self.weight_lanes), self.m)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """An engine's place among those of its core. The first has the input and output ports."""
+
+    number: int = 0
+    engines: int = 1
+    address_bits: int = 0  # that reach any map buffer that it may write to, if not just its own
 
 
 @dataclass(frozen=True)
@@ -74,13 +101,22 @@ class EngineConfig:
     index_bits: int = 12  # of loop counts and coordinates
     scale_bits: int = 31
     off_chip: bool = False  # with a DMA and a partial-sum FIFO
+    lookup_depth: int = 0
+    residual_depth: int = 0
+    soft: int = 0  # of the array's multipliers, those made of LUTs
+    hard_scales: bool = False  # each requantizer has four hard multipliers, not two
+    seat: Seat = Seat()
+
+    def __post_init__(self) -> None:
+        if self.off_chip and self.residual_depth:
+            raise ValueError("The DMA and a fused ADD cannot both take turns from the reader")
 
     def tiling(self, width: int, depth: int) -> Tiling:
         return Tiling.smallest(width, depth, self.ram_shapes)
 
     @cached_property
     def scale_format(self) -> ScaleFormat:
-        return ScaleFormat(self.scale_bits)
+        return ScaleFormat(self.scale_bits, self.hard_scales)
 
     @cached_property
     def maps(self) -> Tiling:
@@ -93,6 +129,20 @@ class EngineConfig:
     @cached_property
     def scales(self) -> Tiling:
         return self.tiling(self.shape.q * self.scale_format.layout.size, self.scale_depth)
+
+    @cached_property
+    def lookups(self) -> Tiling:
+        """One requantizer's copy of the activation tables."""
+        return self.tiling(8, self.lookup_depth)
+
+    @cached_property
+    def residuals(self) -> Tiling:
+        """The tables of fused ADDs, as they are filled. Each requantizer has a copy of each `residual_half`."""
+        return self.tiling(ResidualEntry.size, self.residual_depth)
+
+    @cached_property
+    def residual_half(self) -> Tiling:
+        return self.tiling(ResidualEntry["own"].width, self.residual_depth)
 
     @cached_property
     def table(self) -> Tiling:
@@ -112,10 +162,29 @@ class EngineConfig:
         return ceil_log2(self.maps.depth)
 
     @property
+    def write_bits(self) -> int:
+        return max(self.address_bits, self.seat.address_bits)
+
+    @property
     def position_bits(self) -> int:
         """Of a position in the reuse FIFO, with room for the sign of a distance."""
         return ceil_log2(self.reuse.depth) + 2
 
     @property
     def multipliers(self) -> int:
-        return self.shape.array_multipliers + self.shape.q * self.scale_format.multipliers
+        """Hard ones."""
+        return self.shape.array_multipliers - self.soft + self.shape.q * self.scale_format.multipliers
+
+
+def seated(engines: Sequence[EngineConfig]) -> tuple[EngineConfig, ...]:
+    """The engines as one core."""
+    if not 1 <= len(engines) <= MAX_ENGINES:
+        raise ValueError(f"A core must have from 1 to {MAX_ENGINES} engines, not {len(engines)}")
+    turns = 1 if engines[0].off_chip else len(engines)
+    if len({(engine.shape.m, engine.off_chip, engine.scale_bits) for engine in engines}) > 1:
+        raise ValueError("The engines of a core must agree in M, in their scales and in their use of off-chip memory")
+    bits = max(engine.address_bits for engine in engines) if turns > 1 else 0
+    return tuple(
+        replace(engine, shape=replace(engine.shape, turns=turns), seat=Seat(number, len(engines), bits))
+        for number, engine in enumerate(engines)
+    )

@@ -2,31 +2,43 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal
+from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
 from .config import EngineConfig
-from .ports import Beat
+from .datapath import Timing
+from .ports import Beat, RowName
 from .registers import below, delay, gather, hold, register
+from .scheduler import Task
 from .table import Kind, table_of
 
 _SPREAD = 2  # cycles for an enable to reach a whole row
 
 
 def unit_signature(job: data.Layout) -> wiring.Signature:
-    return wiring.Signature({"job": Out(job), "row": Out(24), "start": Out(1), "done": In(1)})
+    return wiring.Signature({"job": Out(job), "row": Out(RowName["index"].width), "start": Out(1), "done": In(1)})
+
+
+def round_signature(engines: int) -> wiring.Signature:
+    """From the scheduler and the other engines."""
+    tasks = data.ArrayLayout(Task, engines)
+    return wiring.Signature(
+        {"begin": Out(1), "tasks": Out(tasks), "signals": Out(engines - 1), "signal": In(1), "finished": In(1)}
+    )
 
 
 class Controller(wiring.Component):
-    """Starts rows in order, from the first again after the `final` one, for as long as `run` is high.
+    """After each `begin`, goes through the rows in order up to the `final` one, and skips those without a task.
 
-    A row waits for the last COMPUTE row and its own `wait`, for `loaded` words of a running LOAD (`wrote` counts
-    them), and for a running STORE or MOVE, unless it may run `beside` them.
-    `beat` must follow `address` by the table buffer's latency.
+    A row waits for each unit that it may not run `beside`, after a COMPUTE row for its own `wait` too, and for
+    `after` signals from each other engine. A skipped row waits and signals like any other.
+    `beat` must follow `address` by the table buffer's latency, and `run` stay high from the first fetch on.
     """
 
-    handover = 4  # cycles from a COMPUTE row's `done` to the next `start`, without `wait`
+    handover = 4  # cycles from a row's `done` to the next `start`, without `wait`
+    opening = 5  # from `begin` to the first `start`
+    closing = 2  # from the last `done` to `finished`, without `landing`
 
     @staticmethod
     def row_cycles(config: EngineConfig, *, move: bool = False) -> int:
@@ -34,62 +46,103 @@ class Controller(wiring.Component):
         table = table_of(config)
         return (table.move_beats if move else table.row_beats) + config.table.latency + _SPREAD + 3
 
+    @staticmethod
+    def landing(config: EngineConfig) -> int:
+        """Cycles from a row's `done` to its `signal`, by when no other engine can be ahead of its results."""
+        turns = config.shape.turns
+        return Timing(config).write + turns - Controller.handover if turns > 1 else 2
+
     def __init__(self, config: EngineConfig) -> None:
         self.config, table = config, table_of(config)
-        self.jobs = {kind: table.row["job"].shape[kind.name.lower()] for kind in list(Kind)[: 3 + config.off_chip]}
+        jobs = dict(table.row["job"].shape)
+        self.jobs = {kind: jobs[kind.name.lower()] for kind in Kind if kind.name.lower() in jobs}
         super().__init__(
             {
                 "run": In(1),
                 "address": Out(range(config.table.depth)),
                 "beat": In(Beat),
-                "wrote": In(1),
+                "round": In(round_signature(config.seat.engines)),
                 **{kind.name.lower(): Out(unit_signature(job.shape)) for kind, job in self.jobs.items()},
-                "started": Out(1),
-                "row": Out(range(table.counters.depth // 2)),  # the one that `started` ends
+                "counting": Out(1),  # not just waiting for another engine
+                "tally": Out(1),
+                "entry": Out(range(table.counters.depth // 2)),  # the one that `tally` ends
+                "ran": Out(1),  # and whether its first row had a task
             }
         )
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        go, fetching, fetched = Signal(), Signal(), Signal()
-        row = self._fetch(m, go, fetching, fetched)
-        index, entry = Signal.like(self.load.row), Signal.like(self.row)
+        go, fetched = Signal(), Signal()
+        begun, opened, closing, ended = (Signal(name=name) for name in ("begun", "opened", "closing", "ended"))
+        row, index = self._fetch(m, go, fetched), Signal.like(self.compute.row)
+        wanted = Cat(task.valid & (task.model == row.model) for task in self.round.tasks) & row.stages
+        live = register(m, wanted.any() | (row.always if self.config.off_chip else 0), "live")
 
-        busy = {}
+        busy, signals = {}, [go & ~live & row.signal]
         for kind in self.jobs:
             name = kind.name.lower()
             unit, busy[kind] = getattr(self, name), Signal(name=f"{name}_busy")
-            chosen = go & register(m, row.kind == kind, f"is_{name}")
+            chosen = go & live & register(m, row.kind == kind, f"is_{name}")
             hold(m, unit.job, row.job[name], chosen, 1, name)
-            starting = Signal(name=f"{name}_starting")
+            starting, signalling = Signal(name=f"{name}_starting"), Signal(name=f"{name}_signalling")
             m.d.sync += [starting.eq(chosen), unit.start.eq(starting), busy[kind].eq(chosen | busy[kind] & ~unit.done)]
             with m.If(chosen):
-                m.d.sync += unit.row.eq(index)
+                m.d.sync += [unit.row.eq(index), signalling.eq(row.signal)]
+            signals.append(unit.done & signalling)
 
-        loaded, idle = Signal.like(row.loaded, reset_less=True), Signal.like(row.wait, reset_less=True)
-        m.d.sync += loaded.eq(Mux(self.load.start, 0, loaded + self.wrote))
-        with m.If(busy[Kind.COMPUTE] | ~self.run):
+        free = {kind: ~working for kind, working in busy.items()}
+        free[Kind.COMPUTE] &= self._waited(m, row, busy[Kind.COMPUTE])
+        clear = Cat(ready | row.beside[kind.value] for kind, ready in free.items()).all()
+        enough, idle = self._heard(m, row), ~Cat(busy.values()).any()
+        m.d.sync += [
+            go.eq(fetched & opened & ~go & clear & enough),
+            begun.eq(self.round.begin),
+            opened.eq(begun | opened & ~(go & row.final)),
+            ended.eq(closing & idle),
+            closing.eq(go & row.final | closing & ~idle),
+            self.counting.eq(enough | ~idle),
+        ]
+        with m.If(go):
+            m.d.sync += index.eq(Mux(row.final, 0, index + 1))
+        landing = self.landing(self.config)
+        m.d.comb += [
+            self.round.signal.eq(delay(m, Cat(signals).any(), landing, "signal")),
+            self.round.finished.eq(delay(m, ended, landing, "finished")),
+        ]
+        self._tally(m, go & row.tally, ended, live)
+        return m
+
+    def _waited(self, m: Module, row: data.View, computing: Value) -> Value:
+        idle = Signal.like(row.wait, reset_less=True)
+        with m.If(computing | ~self.run):
             m.d.sync += idle.eq(1)
         with m.Elif(~idle.all()):
             m.d.sync += idle.eq(idle + 1)
-        waited = register(m, Mux(busy[Kind.COMPUTE], row.wait == 0, ~below(idle, row.wait)), "waited")
-        enough = register(m, ~below(loaded, row.loaded), "enough")
-        free = [~busy[Kind.LOAD] | enough, ~busy[Kind.STORE] | row.beside_store]
-        computed, tally = ~busy[Kind.COMPUTE] & waited, go
-        if self.config.off_chip:
-            free.append(~busy[Kind.MOVE] | row.beside_move)
-            computed, tally = computed | row.beside_compute, go & row.tally
-        m.d.sync += [go.eq(Cat(fetched, ~go, computed, *free).all()), self.started.eq(tally)]
-        first = Signal(init=1)
-        with m.If(go):
-            m.d.sync += [index.eq(Mux(row.final, 0, index + 1)), first.eq(row.final)]
-        with m.If(tally):
-            m.d.sync += [entry.eq(Mux(first, 0, entry + 1)), self.row.eq(entry)]
-        return m
+        return register(m, Mux(computing, row.wait == 0, ~below(idle, row.wait)), "waited")
 
-    def _fetch(self, m: Module, go: Signal, fetching: Signal, fetched: Signal) -> data.View:
+    def _heard(self, m: Module, row: data.View) -> Value:
+        """Whether the other engines have sent the signals that the row needs, in this round."""
+        enough = []
+        for other, (signal, needed) in enumerate(zip(self.round.signals, row.after, strict=True)):
+            count = Signal.like(needed, name=f"signals{other}", reset_less=True)
+            m.d.sync += count.eq(Mux(self.round.begin, 0, count + signal))
+            enough.append(register(m, ~below(count, needed), f"enough{other}"))
+        return Cat(enough).all()
+
+    def _tally(self, m: Module, begins: Value, ended: Value, live: Value) -> None:
+        entry, ran = Signal.like(self.entry, init=-1), Signal()
+        m.d.sync += self.tally.eq(begins | ended)
+        with m.If(begins | ended):
+            m.d.sync += [
+                self.entry.eq(entry),
+                self.ran.eq(ran),
+                entry.eq(Mux(ended, -1, entry + 1)),
+                ran.eq(live & ~ended),
+            ]
+
+    def _fetch(self, m: Module, go: Signal, fetched: Signal) -> data.View:
         """The next row; `fetched` rises a cycle after all of it is there, and `go` takes it."""
-        table, latency = table_of(self.config), self.config.table.latency
+        table, latency, fetching = table_of(self.config), self.config.table.latency, Signal()
         arriving = delay(m, fetching, latency, "arriving")
         beats = gather(m, self.beat, arriving, table.row_beats, _SPREAD, "row")
         row = data.View(table.row, beats[: table.row.size])

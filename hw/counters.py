@@ -11,9 +11,9 @@ from .registers import delay, register
 
 
 class Counters(wiring.Component):
-    """`finish` stores the counts of `cycle` and `read` at 2·`row` and 2·`row` + 1, and counts from 0 again.
+    """`finish` counts `cycle` and `read` from 0 again; with `keep` it stores their counts at 2·`row` and 2·`row` + 1.
 
-    `row` must hold for another cycle. `value` follows `index` by `latency`.
+    `row` and `keep` must hold for another cycle. `value` follows `index` by `latency`.
     """
 
     def __init__(self, tiling: Tiling) -> None:
@@ -23,6 +23,7 @@ class Counters(wiring.Component):
                 "cycle": In(1),
                 "read": In(1),
                 "finish": In(1),
+                "keep": In(1),
                 "row": In(range(tiling.depth // 2)),
                 "index": In(range(tiling.depth)),
                 "value": Out(tiling.width),
@@ -39,7 +40,7 @@ class Counters(wiring.Component):
             happened = register(m, event, f"{count.name}_event")
             m.d.sync += count.eq(Mux(stored, happened, count + happened))
         m.d.comb += [
-            counts.write.eq(finish | second),
+            counts.write.eq((finish | second) & register(m, self.keep, "keep")),
             counts.write_address.eq(Cat(second, register(m, self.row, "row"))),
             counts.write_data.eq(delay(m, Mux(second, reads, cycles), self.tiling.lead, "count")),
             counts.read_address.eq(self.index),

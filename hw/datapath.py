@@ -1,20 +1,24 @@
-"""One COMPUTE row's way: reader → reuse buffer → MAC array → requantizers → ReLU → max pool → write-back."""
+"""A COMPUTE row: reader → reuse buffer → MAC array → requantizers → ReLU → ADD → lookup → max pool → write-back."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from amaranth import Cat, Module
-from amaranth.lib import data, wiring
+from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from .clamp import Clamp
 from .config import EngineConfig
 from .drain import Drain
+from .filling import fill_signature
+from .lookup import Lookup
 from .mac_array import MacArray
 from .partial_sums import PartialSums
 from .reader import Reader
 from .registers import delay, fan_out
 from .requantizer import Requantizer
+from .residual import Residual
 from .reuse_buffer import ReuseBuffer
 from .stepper import Stepper
 from .table import table_of
@@ -29,40 +33,48 @@ class Timing:
 
     config: EngineConfig
 
-    @property
+    @cached_property
     def read(self) -> int:
         """From an address to its word of the map buffer, through the port's multiplexer."""
         return 1 + self.config.maps.latency
 
-    @property
+    @cached_property
     def first_step(self) -> int:
         """From `start` to a step that needs only the first word."""
         return Reader.latency(self.config, self.read) + 1 + Stepper.latency
 
-    @property
+    @cached_property
     def operands(self) -> int:
         """From a step to its operands at the array."""
-        return max(ReuseBuffer.latency(self.config), self.config.weights.latency)
+        return max(ReuseBuffer.latency(self.config), self.config.weights.latency, self.destination - 1)
 
-    @property
+    @cached_property
     def destination(self) -> int:
         """From a tile's last step to its first destination."""
         return Drain.latency(self.config)
 
-    @property
+    @cached_property
     def sums(self) -> int:
         """From a destination to its sums at the requantizers."""
-        return self.operands + 1 - self.destination + MacArray.latency(self.config.shape)
+        return self.operands + 1 - self.destination + MacArray.latency(self.config.shape, self.config.soft)
 
-    @property
-    def results(self) -> int:
-        """From a destination to its results."""
+    @cached_property
+    def clamped(self) -> int:
         return self.sums + Requantizer.latency + Clamp.latency
 
-    @property
+    @cached_property
+    def added(self) -> int:
+        return self.clamped + (Residual.latency(self.config) if self.config.residual_depth else 0)
+
+    @cached_property
+    def results(self) -> int:
+        """From a destination to its results."""
+        return self.added + (Lookup.latency(self.config) if self.config.lookup_depth else 0)
+
+    @cached_property
     def write(self) -> int:
-        """From a word's last destination to its write."""
-        return self.results - WriteBack.lead + WriteBack.latency
+        """From a word's last destination to its write, at the latest."""
+        return self.results - WriteBack.lead + WriteBack.latency + self.config.shape.turns - 1
 
 
 class Datapath(wiring.Component):
@@ -83,7 +95,11 @@ class Datapath(wiring.Component):
                 "weights": In(config.shape.weights),
                 "scale_address": Out(range(config.scales.depth)),
                 "scales": In(data.ArrayLayout(config.scale_format.layout, config.shape.q)),
-                "claim": Out(1),
+                **({"lookups": In(fill_signature(config.lookups))} if config.lookup_depth else {}),
+                **({"residuals": In(fill_signature(config.residuals))} if config.residual_depth else {}),
+                "skip": Out(stream.Signature(config.address_bits, always_ready=True)),
+                "claims": Out(config.shape.turns),
+                "to": Out(config.shape.turns),
                 "write": Out(write_signature(config)),
             }
         )
@@ -94,7 +110,7 @@ class Datapath(wiring.Component):
         m.submodules.reader = reader = Reader(config, timing.read)
         m.submodules.reuse_buffer = reuse = ReuseBuffer(config)
         m.submodules.stepper = stepper = Stepper(config)
-        m.submodules.mac_array = array = MacArray(config.shape, config.sum_bits)
+        m.submodules.mac_array = array = MacArray(config.shape, config.sum_bits, config.soft)
         m.submodules.drain = drain = Drain(config)
         m.submodules.write_back = write_back = WriteBack(config)
         wiring.connect(m, reader.o, reuse.i)
@@ -102,6 +118,7 @@ class Datapath(wiring.Component):
         m.d.comb += [block.start.eq(self.start) for block in (reader, reuse, stepper, drain)]
 
         step, destination = stepper.step, drain.o.payload
+        lane, word = stepper.weights[: config.shape.lane_bits], stepper.weights[config.shape.lane_bits :]
         to_reuse = timing.operands - ReuseBuffer.latency(config)
         to_array = timing.operands + 1 - timing.destination
         to_write_back = timing.results - WriteBack.lead
@@ -130,7 +147,8 @@ class Datapath(wiring.Component):
             reuse.taps.eq(job.taps),
             Cat(reuse.step, reuse.load).eq(delay(m, Cat(step.valid, stepper.load), to_reuse, "load")),
             reuse.position.eq(delay(m, stepper.position, to_reuse, "position")),
-            self.weight_address.eq(delay(m, stepper.weights, timing.operands - config.weights.latency, "weights")),
+            self.weight_address.eq(delay(m, word, timing.operands - config.weights.latency, "weights")),
+            Cat(array.narrow, array.lane).eq(delay(m, Cat(job.stepper.narrow, lane), timing.operands, "lane")),
             # `start` clears the sums, which a reset may have left half done.
             array.step.eq(delay(m, Cat(step.valid, step.last | self.start), timing.operands, "step")),
             array.depthwise.eq(delay(m, job.stepper.depthwise, timing.operands, "depthwise")),
@@ -144,22 +162,46 @@ class Datapath(wiring.Component):
             self.scale_address.eq(delay(m, drain.scales, to_scales, "scales")),
             write_back.destination.valid.eq(delay(m, finished, to_write_back, "valid")),
             write_back.destination.payload.eq(delay(m, destination, to_write_back, "destination")),
-            self.claim.eq(write_back.claim),
+            self.claims.eq(write_back.claims),
+            self.to.eq(write_back.to),
         ]
 
         # The next job starts while this one's results are on their way, so its constants travel with them.
-        output = delay(m, job.output, timing.results - Clamp.latency - 1 - _SPREAD, "output")
+        output = delay(m, job.output, timing.clamped - Clamp.latency - 1 - _SPREAD, "output")
         outputs = fan_out(m, output, config.shape.q, _SPREAD, "output")
-        for lane, (requantizer, total, scale) in enumerate(zip(requantizers, array.sums, scales, strict=True)):
-            m.submodules[f"requantizer{lane}"] = requantizer
-            m.submodules[f"clamp{lane}"] = clamp = Clamp(len(requantizer.result))
+        results = []
+        for index, (requantizer, total, scale) in enumerate(zip(requantizers, array.sums, scales, strict=True)):
+            m.submodules[f"requantizer{index}"] = requantizer
+            m.submodules[f"clamp{index}"] = clamp = Clamp(len(requantizer.result))
             m.d.comb += [
                 requantizer.sum.eq(total),
                 requantizer.scale.eq(scale),
-                requantizer.zero_point.eq(outputs[lane].zero_point),
+                requantizer.zero_point.eq(outputs[index].zero_point),
+                requantizer.even.eq(outputs[index].even),
                 clamp.value.eq(requantizer.result),
-                clamp.low.eq(outputs[lane].low),
-                clamp.high.eq(outputs[lane].high),
-                write_back.results.word_select(lane, 8).eq(clamp.result),
+                clamp.low.eq(outputs[index].low),
+                clamp.high.eq(outputs[index].high),
             ]
+            results.append(clamp.result)
+        values, output = Cat(results), delay(m, output, _SPREAD + 1 + Clamp.latency, "clamped")
+        if config.residual_depth:
+            m.submodules.residual = residual = Residual(config, timing.clamped, timing.read)
+            wiring.connect(m, wiring.flipped(self.residuals), residual.fill)
+            wiring.connect(m, drain.o, residual.destination)
+            wiring.connect(m, residual.read, wiring.flipped(self.skip))
+            m.d.comb += [
+                reader.steal.eq(residual.steal),
+                residual.skip.eq(job.writer.skip),
+                residual.word.eq(self.map_word),
+                residual.job.eq(output.residual),
+                residual.values.eq(values),
+            ]
+            values = residual.results
+        if config.lookup_depth:
+            m.submodules.lookup = lookup = Lookup(config)
+            wiring.connect(m, wiring.flipped(self.lookups), lookup.fill)
+            choice = delay(m, output.lookup, timing.added - timing.clamped, "lookup")
+            m.d.comb += [lookup.choice.eq(choice), lookup.values.eq(values)]
+            values = lookup.results
+        m.d.comb += write_back.results.eq(values)
         return m

@@ -14,7 +14,7 @@ from .memory_port import MemoryPort
 from .ports import Beat
 from .registers import delay, register
 from .skid import Skid
-from .table import Into, table_of
+from .table import Into, buffers, table_of
 
 _QUEUE = 16  # words on their way out
 _SETTLE = 4  # cycles that keep a first read behind the writes of the COMPUTE row before last
@@ -40,7 +40,7 @@ class Dma(wiring.Component):
 
     def __init__(self, config: EngineConfig, read_latency: int) -> None:
         self.config, self.read_latency = config, read_latency
-        self.tilings = {into: getattr(config, into.name.lower()) for into in Into}
+        self.tilings = buffers(config)
         super().__init__(
             {
                 "job": In(table_of(config).move),
@@ -86,10 +86,10 @@ class Dma(wiring.Component):
         """Gathers the beats that come into words. The result is high for a cycle after each word's last beat."""
         m.submodules.beats = beats = Skid(Beat)
         wiring.connect(m, wiring.flipped(self.memory.read), beats.i)
-        sizes = [beats_of(tiling) for tiling in self.tilings.values()]
+        sizes = [beats_of(self.tilings[into]) if into in self.tilings else 1 for into in Into]
         size = Signal(range(max(sizes) + 1), reset_less=True)
         m.d.sync += size.eq(Array(sizes)[self.job.into.as_value()])
-        chosen = {into: register(m, self.job.into == into, f"to_{into.name.lower()}") for into in Into}
+        chosen = {into: register(m, self.job.into == into, f"to_{into.name.lower()}") for into in self.tilings}
 
         left, last = Signal.like(size, reset_less=True), Signal(reset_less=True)
         m.d.comb += beats.o.ready.eq(~(last & chosen[Into.MAPS] & self.pause))

@@ -16,9 +16,8 @@ from .table import TILES, table_of
 def destination_layout(config: EngineConfig) -> data.StructLayout:
     """Where Q results go: which `chunk` of which word, and that word's part in a fused max pool."""
     chunks = config.shape.m // config.shape.q
-    return data.StructLayout(
-        {"chunk": range(chunks), "word_last": 1, "pool": MaxPool.Control, "address": config.address_bits}
-    )
+    word = {"address": config.write_bits, "to": config.shape.turns}
+    return data.StructLayout({"chunk": range(chunks), "word_last": 1, "pool": MaxPool.Control, **word})
 
 
 class Drain(wiring.Component):
@@ -71,6 +70,7 @@ class Drain(wiring.Component):
             following.pool.last.eq(~job.pool | window_last),
             following.pool.skip.eq(past.bit_select(pixel, 1)),
             following.address.eq(token.address),
+            following.to.eq(job.to),
             self.o.payload.eq(register(m, following, "destination")),
             self.scales.eq(register(m, token.scales, "scales")),
         ]

@@ -2,125 +2,152 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal
-from amaranth.lib import wiring
-from amaranth.lib.wiring import Out
+from amaranth import Cat, Module, Mux, Signal, Value
+from amaranth.lib import data, stream, wiring
+from amaranth.lib.wiring import In, Out
 
-from .arbiter import Arbiter
 from .buffer import Buffer
 from .config import EngineConfig
-from .controller import Controller
+from .controller import Controller, round_signature
 from .counters import Counters
 from .datapath import Datapath, Timing
 from .dma import Dma
-from .loader import Loader, Target
+from .filling import fill, fill_signature
+from .loader import Delivery, loaded
 from .map_buffer import MapBuffer
 from .memory_port import MemoryPort
 from .packer import Packer
-from .ports import Beat, Status, core_members
+from .ports import Beat, CounterIndex, OutputBeat, RowName
 from .registers import delay, register
 from .skid import Skid
-from .table import table_of
+from .table import Into, buffers, table_of
 from .unpacker import Unpacker
+from .write_back import write_signature
 
-_SETTLE = 64  # cycles after a reset, for pipelines without one to run empty
+
+def results_layout(config: EngineConfig) -> data.StructLayout:
+    """A write to the map buffers of the engines in `to`, and the `claims` that go before it."""
+    turns, write = config.shape.turns, write_signature(config).members["payload"].shape
+    return data.StructLayout({"claims": turns, "to": turns, "write": write, "row": RowName})
 
 
 class Engine(wiring.Component):
-    """A whole accelerator with one engine; `core_members` states its contract. Off chip, it also has `memory`."""
+    """Runs its table once a round. Its map buffer takes the writes in `landing` that are for it, its own among them.
 
-    def __init__(self, config: EngineConfig, design_id: int) -> None:
-        self.config, self._design_id = config, design_id
-        super().__init__(core_members(config.shape.m) | ({"memory": Out(MemoryPort)} if config.off_chip else {}))
+    Only the first engine of a core has the ports `i` and `o`, and only an off-chip one has `memory`.
+    """
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        ports = {"i": In(stream.Signature(Beat)), "o": Out(stream.Signature(OutputBeat))}
+        super().__init__(
+            {
+                "run": In(1),
+                "delivery": In(Delivery),
+                "round": In(round_signature(config.seat.engines)),
+                "results": Out(results_layout(config)),
+                "landing": In(results_layout(config)).array(config.shape.turns),
+                "counter_index": In(CounterIndex["index"].width),
+                "counter": Out(32),
+                "written": Out(write_signature(config).members["payload"].shape),
+                "writer": Out(RowName),
+                **({} if config.seat.number else ports),
+                **({"memory": Out(MemoryPort)} if config.off_chip else {}),
+            }
+        )
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        config, timing = self.config, Timing(self.config)
-        tilings = {Target.TABLE: config.table, Target.WEIGHTS: config.weights, Target.SCALES: config.scales}
-        loaded = {Target.TABLE: config.table} if config.off_chip else tilings
-        m.submodules.loader = loader = Loader(self._design_id, loaded)
+        config, timing, number = self.config, Timing(self.config), self.config.seat.number
         m.submodules.controller = controller = Controller(config)
-        m.submodules.packer = packer = Packer(config)
         m.submodules.datapath = datapath = Datapath(config)
-        m.submodules.unpacker = unpacker = Unpacker(config, timing.read)
         m.submodules.counters = counters = Counters(table_of(config).counters)
-        m.submodules.maps = maps = MapBuffer(config, 2 + config.off_chip, 1 + config.off_chip)
-        units: list[tuple[Any, Any]] = [
-            (controller.load, packer),
-            (controller.compute, datapath),
-            (controller.store, unpacker),
-        ]
-        fillers = {target: [getattr(loader, target.name.lower())] for target in loaded}
-        if config.off_chip:
-            dma = self._add_dma(m, loader, datapath, maps)
-            units.append((controller.move, dma))
-            fillers = {target: [getattr(dma, target.name.lower()), *fillers.get(target, [])] for target in tilings}
+        wiring.connect(m, wiring.flipped(self.round), controller.round)
+        m.d.sync += controller.run.eq(self.run)
+        mine = number % config.shape.turns
+        pause = register(m, Cat(results.claims[mine] for results in self.landing).any(), "pause")
+        writes = [(results.to[mine], results.write, results.row) for results in self.landing]
+        units, reads, reading = [(controller.compute, datapath)], [], datapath.did_read
+        word = Signal(config.maps.width)
 
-        readers = {
-            Target.TABLE: (controller.address, controller.beat),
-            Target.WEIGHTS: (datapath.weight_address, datapath.weights),
-            Target.SCALES: (datapath.scale_address, datapath.scales),
-        }
-        for target, (address, word) in readers.items():
-            m.submodules[target.name.lower()] = buffer = Buffer(tilings[target])
-            # Off chip, the loader fills the table first, and the DMA from then on.
-            running, loading = (Cat(port.write, port.address, port.data) for port in (fillers[target] * 2)[:2])
-            m.d.comb += [
-                Cat(buffer.write, buffer.write_address, buffer.write_data).eq(Mux(controller.run, running, loading)),
-                buffer.read_address.eq(address),
-                word.eq(buffer.read_data),
-            ]
+        if config.residual_depth:
+            reads.append((datapath.skip.valid, datapath.skip.payload))
+            reading |= datapath.skip.valid
+        if not number:
+            m.submodules.packer = packer = Packer(config)
+            m.submodules.unpacker = unpacker = Unpacker(config, timing.read)
+            self._connect_streams(m, controller, packer, unpacker)
+            m.d.comb += [packer.pause.eq(pause), unpacker.word.eq(word)]
+            units += [(controller.load, packer), (controller.store, unpacker)]
+            writes.append((packer.o.valid, packer.o.payload, self._name(controller.load.row)))
+            reads.append((unpacker.reading, unpacker.address))
+            reading |= unpacker.reading
+        dma = Dma(config, timing.read) if config.off_chip else None
+        if dma:
+            m.submodules.dma = dma
+            wiring.connect(m, dma.memory, wiring.flipped(self.memory))
+            m.d.comb += [dma.pause.eq(pause), dma.word.eq(word), datapath.steal.eq(dma.steal)]
+            units.append((controller.move, dma))
+            write = Signal(self.written.shape())
+            m.d.comb += [write.address.eq(dma.maps.address), write.word.eq(dma.maps.data)]
+            writes.append((dma.maps.write, write, 0))
+            reads.append((dma.reading, dma.address))
+        self._add_buffers(m, controller, datapath, dma)
+
+        m.submodules.maps = maps = MapBuffer(config, len(writes), len(reads))
+        writer = 0
+        for port, (valid, payload, row) in zip(maps.writes, writes, strict=True):
+            m.d.comb += [port.valid.eq(valid), port.payload.eq(payload)]
+            writer = Mux(valid, row, writer)
+        for port, (valid, payload) in zip(maps.reads, reads, strict=True):
+            m.d.comb += [port.valid.eq(valid), port.payload.eq(payload)]
         for port, unit in units:
             m.d.comb += [unit.job.eq(port.job), unit.start.eq(port.start), port.done.eq(unit.done)]
-
-        age = Signal(range(_SETTLE + 1))
-        m.d.sync += [age.eq(age + ~age[-1]), controller.run.eq(age[-1] & (loader.status == Status.READY))]
-        self._connect_streams(m, controller, packer, unpacker)
-        wiring.connect(m, wiring.flipped(self.program), loader.i)
-        wiring.connect(m, datapath.write, maps.writes[0])
-        wiring.connect(m, packer.o, maps.writes[1])
-        compute_row = delay(m, controller.compute.row, timing.write + 1, "compute_row")
         m.d.comb += [
             maps.address.eq(datapath.map_address),
-            maps.reads[0].valid.eq(unpacker.reading),
-            maps.reads[0].payload.eq(unpacker.address),
-            datapath.map_word.eq(maps.word),
-            unpacker.word.eq(maps.word),
-            packer.pause.eq(datapath.claim),
-            controller.wrote.eq(packer.o.valid),
-            self.status.eq(loader.status),
-            self.design_id.eq(self._design_id),
-            counters.cycle.eq(self.busy),
-            counters.read.eq(datapath.did_read | unpacker.reading),
-            counters.finish.eq(controller.started),
-            counters.row.eq(controller.row),
+            word.eq(maps.word),
+            datapath.map_word.eq(word),
+            self.results.claims.eq(datapath.claims),
+            self.results.to.eq(Mux(datapath.write.valid, datapath.to, 0)),
+            self.results.write.eq(datapath.write.payload),
+            self.results.row.eq(self._name(delay(m, controller.compute.row, timing.write + 1, "compute_row"))),
+            self.written.eq(maps.written.payload),
+            self.writer.eq(register(m, writer, "writer")),
+            counters.cycle.eq(controller.counting),
+            counters.read.eq(reading),
+            counters.finish.eq(controller.tally),
+            counters.keep.eq(controller.ran),
+            counters.row.eq(controller.entry),
             counters.index.eq(register(m, self.counter_index, "counter_index")),
             self.counter.eq(counters.value),
-            self.trace.valid.eq(register(m, datapath.write.valid | packer.o.valid, "traced")),
-            self.trace.payload.row.eq(register(m, Mux(packer.o.valid, controller.load.row, compute_row), "row")),
-            self.trace.payload.address.eq(maps.written.payload.address),
-            self.trace.payload.word.eq(maps.written.payload.word),
         ]
         return m
 
-    def _add_dma(self, m: Module, loader: Loader, datapath: Datapath, maps: MapBuffer) -> Dma:
-        m.submodules.dma = dma = Dma(self.config, Timing(self.config).read)
-        m.submodules.arbiter = arbiter = Arbiter(2)
-        wiring.connect(m, loader.memory, arbiter.masters[0])
-        wiring.connect(m, dma.memory, arbiter.masters[1])
-        wiring.connect(m, arbiter.memory, wiring.flipped(self.memory))
-        write, read = maps.writes[2], maps.reads[1]
-        m.d.comb += [
-            dma.pause.eq(datapath.claim),
-            datapath.steal.eq(dma.steal),
-            write.valid.eq(dma.maps.write),
-            write.payload.address.eq(dma.maps.address),
-            write.payload.word.eq(dma.maps.data),
-            read.valid.eq(dma.reading),
-            read.payload.eq(dma.address),
-            dma.word.eq(maps.word),
-        ]
-        return dma
+    def _name(self, row: Value) -> Value:
+        return RowName.const({"engine": self.config.seat.number, "valid": 1}).as_bits() | row
+
+    def _add_buffers(self, m: Module, controller: Controller, datapath: Datapath, dma: Dma | None) -> None:
+        """The Program fills them, and off chip the DMA does from then on."""
+        config, delivery = self.config, register(m, self.delivery, "delivered")
+        header, readers = delivery.header, {Into.TABLE: (controller.address, controller.beat)}
+        readers[Into.WEIGHTS] = datapath.weight_address, datapath.weights
+        readers[Into.SCALES] = datapath.scale_address, datapath.scales
+        for into, tiling in buffers(config).items():
+            if into is Into.MAPS:
+                continue
+            name, fillers = into.name.lower(), [getattr(dma, into.name.lower())] if dma else []
+            if into in loaded(config):
+                fillers.append(port := fill_signature(tiling).create(path=(name,)))
+                ours = (header.engine == config.seat.number) & (header.target.as_value() == into.value)
+                fill(m, port, tiling.lead, delivery.beat, delivery.valid, delivery.whole & ours, header.address, name)
+            running, loading = (Cat(port.write, port.address, port.data) for port in (fillers[0], fillers[-1]))
+            if into not in readers:  # each requantizer has a copy
+                write_port = Cat(getattr(getattr(datapath, name), part) for part in ("write", "address", "data"))
+            else:
+                m.submodules[name] = buffer = Buffer(tiling)
+                write_port = Cat(buffer.write, buffer.write_address, buffer.write_data)
+                m.d.comb += [buffer.read_address.eq(readers[into][0]), readers[into][1].eq(buffer.read_data)]
+            m.d.comb += write_port.eq(Mux(controller.run, running, loading) if len(fillers) > 1 else running)
 
     def _connect_streams(self, m: Module, controller: Controller, packer: Packer, unpacker: Unpacker) -> None:
         m.submodules.loop = loop = Skid(Beat)
@@ -134,9 +161,6 @@ class Engine(wiring.Component):
             loop.i.payload.eq(unpacker.o.payload.data),
             self.o.valid.eq(unpacker.o.valid & ~store.looped),
             self.o.payload.data.eq(unpacker.o.payload.data),
-            self.o.payload.last.eq(unpacker.o.payload.last & ~store.more.any()),
+            self.o.payload.last.eq(unpacker.o.payload.last & ~store.more),
             unpacker.o.ready.eq(Mux(store.looped, loop.i.ready, self.o.ready)),
         ]
-        took = register(m, self.i.valid & self.i.ready, "took")
-        gave = register(m, self.o.valid & self.o.ready & self.o.payload.last, "gave")
-        m.d.sync += self.busy.eq(controller.run & (took | self.busy & ~gave))

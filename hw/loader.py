@@ -1,6 +1,6 @@
 """Takes a Program from a stream into the table, weight and scale buffers."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from amaranth import Array, Cat, Module, Mux, Signal, Value
@@ -8,39 +8,51 @@ from amaranth.lib import crc, data, enum, fifo, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from .buffer import Tiling
-from .filling import beats_of, fill, fill_signature
+from .config import EngineConfig
+from .filling import beats_of
 from .memory_port import MemoryPort
-from .ports import Beat, Status
+from .ports import MAX_ENGINES, Beat, Status
 from .registers import register
+from .scheduler import Settings
 from .skid import Skid
+from .table import Into, buffers
 
 BLOCK_BEATS = 64
 _QUEUE = 16
 
 
-class Target(enum.Enum, shape=2):  # type: ignore[call-arg]
-    TABLE = 0
-    WEIGHTS = 1
-    SCALES = 2
-    END = 3
-    MEMORY = 1  # in place of weights and scales, where they are off chip
+class Target(enum.Enum, shape=3):  # type: ignore[call-arg]
+    TABLE = Into.TABLE.value
+    WEIGHTS = Into.WEIGHTS.value
+    SCALES = Into.SCALES.value
+    LOOKUPS = Into.LOOKUPS.value
+    RESIDUALS = Into.RESIDUALS.value
+    MEMORY = 5
+    END = 6
 
 
-Header = data.StructLayout({"address": 30, "target": Target})
+Header = data.StructLayout({"address": 26, "engine": range(MAX_ENGINES), "target": Target})
+# A beat of a buffer's word, which is `whole` with its last.
+Delivery = data.StructLayout({"beat": Beat, "valid": 1, "whole": 1, "header": Header})
+
+
+def loaded(config: EngineConfig) -> dict[Into, Tiling]:
+    """The buffers that a Program fills. With off-chip memory that is just the table, and the rest goes there."""
+    wanted = [Into.TABLE] if config.off_chip else set(Into) - {Into.MAPS}
+    return {into: tiling for into, tiling in buffers(config).items() if into in wanted}
 
 
 class Loader(wiring.Component):
     """Takes a beat a cycle: the Design's id; a `Header` and one buffer word, many times; an END header; a CRC-32.
 
-    Each of `table`, `weights` and `scales` drives the write port of a `Buffer` with that tiling. Given only
-    the table, it writes all else to `memory`, a block of BLOCK_BEATS to a header.
+    The END header's address holds the scheduler's `settings`. A MEMORY header has a block of BLOCK_BEATS for `memory`.
     """
 
-    def __init__(self, design_id: int, tilings: Mapping[Target, Tiling]) -> None:
-        self.design_id, self.tilings, self.off_chip = design_id, tilings, Target.SCALES not in tilings
-        ports = {target.name.lower(): Out(fill_signature(tiling)) for target, tiling in tilings.items()}
+    def __init__(self, design_id: int, engines: Sequence[EngineConfig]) -> None:
+        self.design_id, self.engines, self.off_chip = design_id, engines, engines[0].off_chip
+        ports = {"status": Out(Status), "o": Out(Delivery), "settings": Out(Settings)}
         ports |= {"memory": Out(MemoryPort)} if self.off_chip else {}
-        super().__init__({"i": In(stream.Signature(Beat)), "status": Out(Status), **ports})
+        super().__init__({"i": In(stream.Signature(Beat)), **ports})
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -51,10 +63,16 @@ class Loader(wiring.Component):
         m.d.comb += [self.i.ready.eq(1), checksum.valid.eq(valid), checksum.data.eq(beat)]
         matched = register(m, checksum.match_detected, "matched")
 
-        sizes = [beats_of(self.tilings[target]) for target in Target if target in self.tilings]
-        sizes += [BLOCK_BEATS] * self.off_chip
+        sizes = [
+            [beats_of(tilings[into]) if into in tilings else 1 for into in list(Into)[: Target.MEMORY.value]]
+            + [BLOCK_BEATS] * self.off_chip
+            for tilings in map(loaded, self.engines)
+        ]
+        arriving = data.View(Header, self.i.payload)
+        limits = [Array(size - 1 for size in row)[arriving.target.as_value()] for row in sizes]
+        limit = register(m, Array(limits)[arriving.engine], "limit")
         written = Signal(init=1)  # nothing is on its way to memory
-        header, left = Signal(Header, reset_less=True), Signal(range(max(sizes)), reset_less=True)
+        header, left = Signal(Header, reset_less=True), Signal.like(limit, reset_less=True)
         with m.FSM() as fsm:
             with m.State("ID"), m.If(valid):
                 m.d.sync += self.status.eq(Status.LOADING)
@@ -64,7 +82,7 @@ class Loader(wiring.Component):
                     m.next = "OVER"
             with m.State("HEADER"):
                 target = data.View(Header, beat).target
-                m.d.sync += [header.eq(beat), left.eq(Array(size - 1 for size in sizes)[target.as_value()])]
+                m.d.sync += [header.eq(beat), left.eq(limit)]
                 with m.If(valid & (target == Target.END)):
                     m.next = "CRC"
                 with m.Elif(valid):
@@ -89,9 +107,8 @@ class Loader(wiring.Component):
                 pass
 
         in_word = fsm.ongoing("WORD") & valid
-        for target, tiling in self.tilings.items():
-            name, whole = target.name.lower(), in_word & (left == 0) & (header.target == target)
-            fill(m, getattr(self, name), tiling.lead, beat, in_word, whole, header.address, name)
+        m.d.comb += self.settings.eq(header.address)
+        m.d.comb += self.o.eq(register(m, Cat(beat, in_word, in_word & (left == 0), header), "delivery"))
         if self.off_chip:
             is_block = data.View(Header, beat).target == Target.MEMORY
             heading = fsm.ongoing("HEADER") & valid & is_block

@@ -7,13 +7,12 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from amaranth import Cat, Module, Mux, Signal, unsigned
+from amaranth import Cat, Module, Mux, Signal, Value, unsigned
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
-from amaranth.utils import ceil_log2
 from numpy.typing import NDArray
 
-from .registers import add_tree, delay, register
+from .registers import delay, register, sum_time, timed_sum
 
 
 @dataclass(frozen=True)
@@ -29,27 +28,50 @@ class Walk:
 
 @dataclass(frozen=True)
 class Nest:
-    """Nested loops, outermost first, with the bits of each count; and each value's bits and the loops that move it."""
+    """Nested loops, outermost first, with the bits of each count; and each value's bits and the loops that move it.
+
+    A value in `rings` can go round a ring: the bits of its `wrap` are cleared, before its `base` and the share of the
+    loops named there are added.
+    """
 
     loops: Mapping[str, int]
     values: Mapping[str, tuple[int, tuple[str, ...]]]
+    rings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @cached_property
     def layout(self) -> data.StructLayout:
         steps = {
-            name: data.StructLayout(dict.fromkeys(("start", *loops), bits))
+            name: data.StructLayout(dict.fromkeys(("start", *loops, *("base", "wrap") * (name in self.rings)), bits))
             for name, (bits, loops) in self.values.items()
         }
-        return data.StructLayout({"limits": data.StructLayout(self.loops), **steps})
+        return data.StructLayout(
+            {"limits": data.StructLayout(self.loops), "repeats": self.token["last"].shape, **steps}
+        )
 
     @cached_property
     def token(self) -> data.StructLayout:
         values = {name: bits for name, (bits, _) in self.values.items()}
         return data.StructLayout({"last": data.StructLayout(dict.fromkeys(self.loops, 1)), **values})
 
-    @property
+    @cached_property
+    def lags(self) -> dict[str, int]:
+        """From the innermost loop out. Each pair of loops runs a cycle behind the pair inside it."""
+        return {loop: depth // 2 for depth, loop in enumerate(reversed(list(self.loops)))}
+
+    def parts(self, name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """A value's loops inside its ring, and outside."""
+        outside = self.rings.get(name, ())
+        return tuple(loop for loop in self.values[name][1] if loop not in outside), outside
+
+    @cached_property
     def latency(self) -> int:
-        return 1 + max(1, *(ceil_log2(len(loops)) for _, loops in self.values.values()))
+        sums = (
+            sum_time(1 + self.lags[loop] for loop in part) + (name in self.rings)
+            for name in self.values
+            for part in self.parts(name)
+            if part
+        )
+        return max(2 + max(self.lags.values()), *sums)
 
     def fields(self, walk: Walk) -> dict[str, Any]:
         """`walk` in the form of `layout`. Values wrap, as they do in hardware; counts must fit."""
@@ -57,7 +79,8 @@ class Nest:
             name: {loop: step % (1 << self.values[name][0]) for loop, step in steps.items()}
             for name, steps in walk.values.items()
         }
-        return {"limits": {loop: count - 1 for loop, count in walk.counts.items()}, **values}
+        limits = {loop: count - 1 for loop, count in walk.counts.items()}
+        return {"limits": limits, "repeats": {loop: limit > 0 for loop, limit in limits.items()}, **values}
 
     def trace(self, walk: Walk, name: str, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         """What the value `name` is, before it wraps, at each of these positions in the walk."""
@@ -87,40 +110,52 @@ class AddressGenerator(wiring.Component):
         )
 
     def elaborate(self, platform: Any) -> Module:
+        """Staggering the loops leaves one LUT before each enable. They run on past the end, where `live` hides them."""
         m = Module()
-        nest = self.nest
-        running = Signal()
-        last = Signal(nest.token["last"].shape, reset_less=True)
+        nest, latency = self.nest, self.nest.latency
+        later = Signal(latency - 1)
+        starts = Cat(self.start, later)
+        m.d.sync += later.eq(starts)
         stepped, wrapped = {}, {}
 
-        inner = [running, self.advance]
-        for loop, bits in reversed(list(nest.loops.items())):
-            step = Cat(inner).all()
-            inner.append(last[loop])
-            wrap = Cat(inner).all() | ~running
+        step, before = self.advance, 0
+        for loop, lag in nest.lags.items():
+            if lag > before:
+                step, before = register(m, step, f"{loop}_step"), lag
             # Counting one ahead lets `last` come from a register.
-            ahead, limit = Signal(bits, name=f"{loop}_ahead", reset_less=True), self.walk.limits[loop]
+            ahead, limit = Signal(nest.loops[loop], name=f"{loop}_ahead", reset_less=True), self.walk.limits[loop]
+            last = Signal(name=f"{loop}_last", reset_less=True)
+            wrap = step & last | starts[lag]
             with m.If(wrap):
                 m.d.sync += ahead.eq(1)
             with m.Elif(step):
                 m.d.sync += ahead.eq(ahead + 1)
-            with m.If(step | ~running):
-                m.d.sync += last[loop].eq(Mux(last[loop] | ~running, limit == 0, ahead == limit))
+            with m.If(step | starts[lag]):
+                m.d.sync += last.eq(Mux(last | starts[lag], ~self.walk.repeats[loop], ahead == limit))
             stepped[loop], wrapped[loop] = register(m, step, f"{loop}_stepped"), register(m, wrap, f"{loop}_wrapped")
-        m.d.sync += running.eq(self.start | running & ~Cat(inner).all())
+            m.d.comb += self.o.payload.last[loop].eq(delay(m, last, latency - lag, f"{loop}_last"))
+            step &= last
 
-        for name, (bits, loops) in nest.values.items():
-            offsets: list[Signal] = []
+        def total(name: str, loops: tuple[str, ...], origin: Value, time: int) -> Value:
+            shape, terms = unsigned(nest.values[name][0]), list[tuple[Value, int]]()
             for loop in loops:
-                offset = Signal(bits, name=f"{name}_{loop}", reset_less=True)
+                offset = Signal(shape, name=f"{name}_{loop}", reset_less=True)
                 with m.If(wrapped[loop]):
-                    m.d.sync += offset.eq(0 if offsets else self.walk[name].start)
+                    m.d.sync += offset.eq(0 if terms else origin)
                 with m.Elif(stepped[loop]):
                     m.d.sync += offset.eq(offset + self.walk[name][loop])
-                offsets.append(offset)
-            m.d.comb += self.o.payload[name].eq(add_tree(m, offsets, nest.latency - 1, name, unsigned(bits)))
+                terms.append((offset, 1 + nest.lags[loop]))
+            return timed_sum(m, terms, time, f"{name}_{loops[0]}", shape) if terms else origin
 
-        valid = Signal(nest.latency)
-        m.d.sync += valid.eq(Cat(running & self.advance, valid))
-        m.d.comb += [self.o.valid.eq(valid[-1]), self.o.payload.last.eq(delay(m, last, nest.latency, "last"))]
+        for name in nest.values:
+            (inside, outside), steps = nest.parts(name), self.walk[name]
+            value = total(name, inside, steps.start, latency - (name in nest.rings))
+            if name in nest.rings:
+                value = (value & ~steps.wrap) + total(name, outside, steps.base, latency - 1)
+                value = register(m, value[: len(steps.base)], name)
+            m.d.comb += self.o.payload[name].eq(value)
+
+        live, ending = Signal(), delay(m, step, latency - 1 - before, "ending")
+        advanced = delay(m, self.advance & ~self.start, latency - 1, "advanced")
+        m.d.sync += [live.eq(starts[-1] | live & ~ending), self.o.valid.eq(live & advanced)]
         return m

@@ -17,10 +17,12 @@ from .table import table_of
 from .write_back import write_signature
 
 
-def _first_lanes(count: Value, lanes: int) -> Value:
-    """One bit for each lane below `count`, which is signed."""
-    low = exact_log2(lanes)
-    return Mux(count[-1], 0, ~(Const(-1, lanes) << count[:low])[:lanes] | count[low:].any().replicate(lanes))
+def _first_lanes(m: Module, count: Value, lanes: int, name: str) -> Value:
+    """One bit for each lane below `count`, which is signed, a cycle later."""
+    bits = exact_log2(lanes)
+    parts = {"low": count[:bits], "large": count[bits:].any(), "negative": count[-1]}
+    low, large, negative = (register(m, part, f"{name}_{key}") for key, part in parts.items())
+    return Mux(negative, 0, ~(Const(-1, lanes) << low)[:lanes] | large.replicate(lanes))
 
 
 class Packer(wiring.Component):
@@ -31,6 +33,11 @@ class Packer(wiring.Component):
     """
 
     latency = 4
+
+    @staticmethod
+    def first_shift(config: EngineConfig) -> int:
+        """Cycles from `start` until the first word asks for a beat."""
+        return table_of(config).pack.latency + 4
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -108,17 +115,20 @@ class Packer(wiring.Component):
 
         token, word = loops.o.payload, Signal(layout, reset_less=True)
         offset, beat = token.position[: len(word.offset)], token.position[len(word.offset) :]
-        previous = Signal(len(beat), reset_less=True)
+        previous, valid = Signal(len(beat), reset_less=True), Signal()
         with m.If(words.i.ready):
+            beats = register(m, (beat - previous)[: len(beat)], "beats")
+            left, before = (_first_lanes(m, token[name], lanes, name) for name in ("left", "before"))
             m.d.sync += [
-                words.i.valid.eq(loops.o.valid),
-                word.beats.eq(beat - previous),
-                word.present.eq(beat == previous),
-                word.single.eq((beat - previous)[: len(beat)] == 1),
-                word.offset.eq(offset),
-                word.inside.eq(_first_lanes(token.left, lanes) & ~_first_lanes(token.before, lanes)),
-                word.address.eq(token.address),
-                word.last.eq(Cat(token.last).all()),
+                valid.eq(loops.o.valid),
+                words.i.valid.eq(valid),
+                word.beats.eq(beats),
+                word.present.eq(beats == 0),
+                word.single.eq(beats == 1),
+                word.offset.eq(register(m, offset, "word_offset")),
+                word.inside.eq(left & ~before),
+                word.address.eq(register(m, token.address, "word_address")),
+                word.last.eq(register(m, Cat(token.last).all(), "word_last")),
                 previous.eq(Mux(loops.o.valid, beat, -window_beats)),
             ]
         m.d.comb += words.i.payload.eq(word)

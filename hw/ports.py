@@ -8,6 +8,9 @@ BEAT_BYTES = 4
 Beat = unsigned(8 * BEAT_BYTES)  # the lowest byte comes first
 OutputBeat = data.StructLayout({"data": Beat, "last": 1})
 COUNTER_LATENCY = 8
+MAX_ENGINES = MAX_MODELS = 8
+CounterIndex = data.StructLayout({"index": 13, "engine": range(MAX_ENGINES)})
+RowName = data.StructLayout({"index": 28, "engine": range(MAX_ENGINES), "valid": 1})
 
 
 class Status(enum.Enum, shape=3):  # type: ignore[call-arg]
@@ -19,17 +22,19 @@ class Status(enum.Enum, shape=3):  # type: ignore[call-arg]
     BAD_MEMORY = 5  # the off-chip memory failed its test at start-up
 
 
-def core_members(word_bytes: int) -> dict[str, wiring.Member]:
+def core_members(word_bytes: int, engines: int = 1) -> dict[str, wiring.Member]:
     """The ports of a core whose maps are `word_bytes` wide.
 
     After a reset the core takes one Program. A refused Program is drained and ignored until the next reset. Once
-    READY, the core takes inputs on `i` and answers each on `o`; both fill up their last beat with unused bytes.
-    Either stream may stall for any time, and the core takes no new input while `o` is stalled.
+    READY, the core takes inputs on `i` and answers each on `o`, in order; both fill up their last beat with unused
+    bytes. If the Program has several models, a beat with the model's number goes before each input. Either stream may
+    stall for any time, but an answer may wait for an input that has begun, and an input for an earlier answer.
 
-    `counter` follows `counter_index` within COUNTER_LATENCY cycles: index 2n is the cycles of the layer table's row
-    n in the latest inference, and 2n + 1 its reads of the map buffer. `trace` shows each write to the map buffer.
+    `counter` follows `counter_index`, a `CounterIndex`, within COUNTER_LATENCY cycles: index 2n is the cycles of an
+    engine's entry n in its latest run, and 2n + 1 its reads of the map buffer. `trace` shows the writes to each
+    engine's map buffer, and the rows that made them.
     """
-    write = data.StructLayout({"row": 32, "address": 32, "word": 8 * word_bytes})
+    write = data.StructLayout({"row": RowName, "address": 32, "word": 8 * word_bytes})
     return {
         "program": In(stream.Signature(Beat)),
         "i": In(stream.Signature(Beat)),
@@ -37,7 +42,7 @@ def core_members(word_bytes: int) -> dict[str, wiring.Member]:
         "status": Out(Status),
         "busy": Out(1),
         "design_id": Out(32),
-        "counter_index": In(16),
+        "counter_index": In(CounterIndex.size),
         "counter": Out(32),
-        "trace": Out(stream.Signature(write, always_ready=True)),
+        "trace": Out(stream.Signature(data.ArrayLayout(write, engines), always_ready=True)),
     }

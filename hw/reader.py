@@ -12,7 +12,7 @@ from .max_pool import MaxPool
 from .registers import below, delay, fan_out, register
 from .table import table_of
 
-OVERSHOOT = 12  # words that may still come after the reader has run out of room
+OVERSHOOT = 14  # words that may still come after the reader has run out of room
 
 
 class Reader(wiring.Component):

@@ -1,12 +1,14 @@
 """Pipeline registers. They have no reset: wires set the clock, and a reset is one more long wire."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from math import ceil
 from typing import Any
 
 from amaranth import Cat, Module, Shape, Signal, Value
 
 SEGMENT = 32  # flip-flops that share one copy of an enable
+Term = tuple[Any, int]  # stands for `value << shift`
 
 
 def register(m: Module, value: Any, name: str, *, keep: bool = False) -> Any:
@@ -62,26 +64,37 @@ def below(a: Value, b: Value) -> Value:
     return (a - b)[-1]
 
 
-def add_tree(m: Module, terms: Sequence[Value], cycles: int, name: str, shape: Shape | None = None) -> Any:
-    """The sum of `terms`, `cycles` later, wrapped to `shape` if there is one."""
-    return shifted_sum(m, [(term, 0) for term in terms], cycles, name, shape)[0]
+def sum_time(times: Iterable[int]) -> int:
+    """When `timed_sum` has the sum of terms that come at these times."""
+    first, *rest = sorted(times)
+    return sum_time([rest[0] + 1, *rest[1:]]) if rest else first
 
 
-def shifted_sum(
-    m: Module, terms: Sequence[tuple[Value, int]], cycles: int, name: str, shape: Shape | None = None
-) -> tuple[Any, int]:
-    """The sum of each `value << shift`, `cycles` later, as such a pair. Neighbours are added first."""
+def timed_sum(m: Module, terms: Sequence[tuple[Value, int]], time: int, name: str, shape: Shape | None = None) -> Any:
+    """The sum at `time` of terms that each come at their own, wrapped to `shape` if there is one."""
+    (first, early), *rest = sorted(terms, key=lambda term: term[1])
+    if not rest:
+        return delay(m, first, time - early, name)
+    second, late = rest[0]
+    total = delay(m, first, late - early, f"{name}_{len(rest)}_early") + second
+    result = Signal(total.shape() if shape is None else shape, name=f"{name}_{len(rest)}", reset_less=True)
+    m.d.sync += result.eq(total)
+    return timed_sum(m, [(result, late + 1), *rest[1:]], time, name, shape)
+
+
+def add_shifted(low: Term, high: Term, *, subtract: bool = False) -> Term:
+    """`low` ± `high`. The bits below the higher term need no adder."""
+    (total, shift), (value, gap) = low, (high[0], high[1] - low[1])
+    upper = total.shift_right(gap) - value if subtract else total.shift_right(gap) + value
+    return (Cat(total[:gap], upper).as_signed() if gap else upper), shift
+
+
+def shifted_sum(m: Module, terms: Sequence[Term], cycles: int, name: str) -> Term:
+    """The sum of `terms`, `cycles` later. Neighbours are added first."""
     if len(terms) > 1 << cycles:
         raise ValueError(f"Cannot add {len(terms)} terms in {cycles} cycles")
     for stage in range(cycles):
-        sums = []
-        for index in range(0, len(terms), 2):
-            (total, shift), *others = sorted(terms[index : index + 2], key=lambda term: term[1])
-            for value, other_shift in others:
-                gap = other_shift - shift  # the bits below the higher term need no adder
-                total = Cat(total[:gap], total.shift_right(gap) + value).as_signed() if gap else total + value
-            result = Signal(total.shape() if shape is None else shape, name=f"{name}_{stage}_{index}", reset_less=True)
-            m.d.sync += result.eq(total)
-            sums.append((result, shift))
-        terms = sums
+        pairs = (sorted(terms[index : index + 2], key=lambda term: term[1]) for index in range(0, len(terms), 2))
+        sums = [reduce(add_shifted, pair) for pair in pairs]
+        terms = [(register(m, total, f"{name}_{stage}_{index}"), shift) for index, (total, shift) in enumerate(sums)]
     return terms[0]

@@ -11,7 +11,7 @@ from amaranth.lib.wiring import In, Out
 from numpy.typing import NDArray
 
 from .primitives import Multiplier
-from .registers import delay, register, shifted_sum
+from .registers import Term, delay, register, shifted_sum
 
 RESULT_BITS = 10
 _MAX_EXPONENT = 9  # from here on, any sum but 0 saturates
@@ -23,10 +23,11 @@ class ScaleFormat:
     """One channel's bias, Scale_M and Scale_N.
 
     Scale_M's top goes to two hard multipliers. The rest is in base 4 with the digits −1, 0, 1 and 2, so that one bit
-    of a partial product is one LUT.
+    of a partial product is one LUT; or, if it is `all_hard`, goes to two more.
     """
 
     bits: int = 31
+    all_hard: bool = False
 
     def __post_init__(self) -> None:
         if self.bits not in (8, 31):
@@ -34,7 +35,7 @@ class ScaleFormat:
 
     @property
     def multipliers(self) -> int:
-        return 2 if self.bits == 31 else 0
+        return 2 + 2 * self.all_hard if self.bits == 31 else 0
 
     @property
     def digits(self) -> int:
@@ -45,15 +46,17 @@ class ScaleFormat:
         top = Multiplier.max_bits if self.multipliers else 0
         return data.StructLayout({"bias": 32, "digits": 2 * self.digits, "top": top, "shift": 6, "round_twice": 1})
 
-    def fields(self, bias: NDArray[Any], m: NDArray[Any], e: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        """The fields for `(sum + bias) * m * 2**(e - 31)`."""
-        recoded = (m >> (31 - self.bits)) + (4**self.digits - 1) // 3
+    def fields(
+        self, bias: NDArray[Any], m: NDArray[Any], e: NDArray[Any], *, once: bool = False
+    ) -> dict[str, NDArray[Any]]:
+        """The fields for `(sum + bias) * m * 2**(e - 31)`, rounded as tflite-micro does, or else `once`."""
+        recoded = (m >> (31 - self.bits)) + (4**self.digits - 1) // 3 * (self.multipliers < 4)
         return {
             "bias": bias % (1 << 32),
             "digits": recoded % 4**self.digits,
             "top": recoded // 4**self.digits,
             "shift": _MAX_EXPONENT - np.minimum(e, _MAX_EXPONENT),
-            "round_twice": (e < 0).astype(np.int64),
+            "round_twice": ((e < 0) & (not once)).astype(np.int64),
         }
 
 
@@ -61,7 +64,8 @@ class Requantizer(wiring.Component):
     """Adds the bias, multiplies, rounds, shifts and adds the zero point, for one sum a cycle.
 
     A result beyond the int8 range is only sure to stay beyond it, on the same side: it never wraps.
-    `zero_point` is read in the cycle before the result shows. `total` is the sum with its bias, after one cycle.
+    `zero_point`, and `even` for rounding halves to even, are read in the cycle before the result shows.
+    `total` is the sum with its bias, after one cycle.
     """
 
     latency = 10
@@ -75,6 +79,7 @@ class Requantizer(wiring.Component):
                 "sum": In(signed(sum_bits)),
                 "scale": In(scale_format.layout),
                 "zero_point": In(signed(8)),
+                "even": In(1),
                 "total": Out(32),
                 "result": Out(signed(RESULT_BITS)),
             }
@@ -84,50 +89,62 @@ class Requantizer(wiring.Component):
         m = Module()
         total = register(m, (self.sum + self.scale.bias)[:32].as_signed(), "total")
         m.d.comb += self.total.eq(total)
-        value = self._multiply(m, total)[_POINT - _MAX_EXPONENT :].as_signed()
+        product = self._multiply(m, total)
+        value = product[_POINT - _MAX_EXPONENT :].as_signed()
         shift = delay(m, self.scale.shift, 6, "shift")
 
-        # Only the result's few bits pass each stage; `lost` remembers whether the others were all sign.
-        negative, lost = value[-1], Const(0)
+        # Only the result's few bits pass each stage; `lost` remembers whether the others were all sign,
+        # and `inexact` whether those below were all 0.
+        negative, lost, inexact = value[-1], Const(0), product[: _POINT - _MAX_EXPONENT].any()
         for stage, ways in ((2, 3), (1, 4), (0, 4)):
             width = RESULT_BITS + 4**stage - 1
             options = [value.shift_right(way * 4**stage) for way in range(ways)]
             high = [option.shift_right(width - 1) for option in options]
             digit = shift.word_select(stage, 2)
             spilled = Array((bits ^ negative.replicate(len(bits)))[: len(bits)].any() for bits in high)[digit]
+            dropped = Array(value[: way * 4**stage].any() for way in range(ways))[digit]
+            inexact = register(m, inexact | dropped, f"inexact{stage}")
             value = Signal(signed(width), name=f"shifted{stage}", reset_less=True)
             m.d.sync += value.eq(Array(options)[digit])
             lost = register(m, lost | spilled, f"lost{stage}")
             negative = register(m, negative, f"negative{stage}")
             shift = register(m, shift[: 2 * stage], f"shift{stage}")
 
-        rounded = (value + Cat(1, self.zero_point).as_signed()) >> 1
+        rounded = (value + Cat(~self.even | inexact | value[1], self.zero_point).as_signed()) >> 1
         limit = Cat((~negative).replicate(RESULT_BITS - 1), negative).as_signed()
         m.d.comb += self.result.eq(register(m, Mux(lost, limit, rounded), "rounded"))
         return m
 
     def _multiply(self, m: Module, total: Value) -> Value:
         """`total * Scale_M`, five cycles later, moved by the first of the runtime's two roundings."""
-        low_bit = 31 - self.format.bits
-        digits = register(m, self.scale.digits, "digits")
-        rows, carries = [], []
+        digits, twice = (register(m, self.scale[name], name) for name in ("digits", "round_twice"))
+        nudge = delay(m, Cat(twice, twice & total[-1]).as_signed(), Multiplier.latency, "nudge"), _POINT
+        top = []
+        if self.format.multipliers:
+            top = self._hard(m, total, register(m, self.scale.top, "top"), len(digits))
+        if self.format.multipliers == 4:
+            low = self._hard(m, total, digits, 0)
+            # The lowest product and the highest do not overlap, so they need no adder.
+            terms = [top[0], low[1], (Cat(low[0][0], top[1][0]).as_signed(), 0), nudge]
+            product, shift = shifted_sum(m, terms, 3, "product")
+        else:
+            parts = [self._soft(m, total, digits), shifted_sum(m, [*top, nudge], 2, "hard")]
+            product, shift = shifted_sum(m, parts, 1, "product")
+        return product.shift_left(shift)[:63]
+
+    def _hard(self, m: Module, total: Value, factor: Value, shift: int) -> list[Term]:
+        terms, cut = [], Multiplier.max_bits
+        for offset, part in ((shift, total[:cut]), (shift + cut, total[cut:].as_signed())):
+            m.submodules[f"multiplier{offset}"] = multiplier = Multiplier(part.shape(), unsigned(len(factor)))
+            m.d.comb += [multiplier.a.eq(part), multiplier.b.eq(factor)]
+            terms.append((multiplier.p, offset))
+        return terms
+
+    def _soft(self, m: Module, total: Value, digits: Value) -> Term:
+        low_bit, rows, carries = 31 - self.format.bits, [], []
         for index in range(self.format.digits):
             digit = digits.word_select(index, 2)
             row = Mux(digit[1], Mux(digit[0], total.shift_left(1), total), Mux(digit[0], 0, ~total))
             rows.append((register(m, row, f"row{index}"), low_bit + 2 * index))
             carries += [digit == 0, Const(0, 1)]
-        soft = shifted_sum(m, [(register(m, Cat(carries), "carries"), low_bit), *rows], 3, "soft")
-
-        twice = register(m, self.scale.round_twice, "round_twice")
-        nudge = delay(m, Cat(twice, twice & total[-1]).as_signed(), Multiplier.latency, "nudge")
-        terms = []
-        if self.format.multipliers:
-            top = register(m, self.scale.top, "top")
-            cut = Multiplier.max_bits
-            for shift, part in ((0, total[:cut]), (cut, total[cut:].as_signed())):
-                m.submodules[f"multiplier{shift}"] = multiplier = Multiplier(part.shape(), unsigned(len(top)))
-                m.d.comb += [multiplier.a.eq(part), multiplier.b.eq(top)]
-                terms.append((multiplier.p, 2 * self.format.digits + shift))
-        hard = shifted_sum(m, [*terms, (nudge, _POINT)], 2, "hard")
-        product, shift = shifted_sum(m, [soft, hard], 1, "product")
-        return product.shift_left(shift)[:63]
+        return shifted_sum(m, [(register(m, Cat(carries), "carries"), low_bit), *rows], 3, "soft")

@@ -7,13 +7,15 @@ from amaranth import signed
 from amaranth.lib import data, enum
 from amaranth.utils import ceil_log2
 
+from .buffer import Tiling
 from .config import EngineConfig
 from .loops import Nest
 from .memory_port import Burst
-from .ports import Beat
+from .ports import MAX_MODELS, Beat
 
 TILES = ("group", "strip", "tile")  # output groups, rows of tiles, tiles in a row
 SLICE_BITS = 7
+LOOKUP_WORDS = 256
 
 
 class Kind(enum.Enum, shape=2):  # type: ignore[call-arg]
@@ -23,13 +25,21 @@ class Kind(enum.Enum, shape=2):  # type: ignore[call-arg]
     MOVE = 3  # between a buffer and off-chip memory
 
 
-class Into(enum.Enum, shape=2):  # type: ignore[call-arg]
+class Into(enum.Enum, shape=3):  # type: ignore[call-arg]
     """The buffer of a MOVE."""
 
     TABLE = 0
     WEIGHTS = 1
     SCALES = 2
-    MAPS = 3
+    LOOKUPS = 3
+    RESIDUALS = 4
+    MAPS = 5
+
+
+def buffers(config: EngineConfig) -> dict[Into, Tiling]:
+    """Those that the engine has."""
+    absent = {Into.LOOKUPS: not config.lookup_depth, Into.RESIDUALS: not config.residual_depth}
+    return {into: getattr(config, into.name.lower()) for into in Into if not absent.get(into)}
 
 
 class Table:
@@ -48,22 +58,24 @@ class Table:
                 "x": (index, ("tile", "x1", "x0")),
                 "y": (index, ("strip", "y1", "y0")),
             },
+            {"address": ("group", "input")},
         )
         taps = ("input", "kx", "ky")
         self.step = Nest(
             {**dict.fromkeys((*TILES, *taps), index), "slice": SLICE_BITS},
             {
                 "position": (config.position_bits, (*TILES, *taps)),
-                "weights": (ceil_log2(config.weights.depth), ("group", *taps, "slice")),
+                "weights": (ceil_log2(config.weights.depth) + shape.lane_bits, ("group", *taps, "slice")),  # in lanes
             },
         )
         pixels = {"pair": ceil_log2(shape.x) or 1, "column": ceil_log2(shape.x) or 1, "row": 1}
         self.drain = Nest(
             {**dict.fromkeys(TILES, index), **pixels, "chunk": ceil_log2(shape.m // shape.q) or 1},
             {
-                "address": (address, (*TILES, *pixels)),
+                "address": (config.write_bits, (*TILES, *pixels)),
                 "scales": (ceil_log2(config.scales.depth), ("group", "chunk")),
             },
+            {"address": ("group",)},
         )
         self.pack = Nest(
             {"line": index, "word": index},
@@ -73,6 +85,7 @@ class Table:
                 "before": (byte_bits, ("word",)),  # bytes from there to the line's start
                 "left": (byte_bits, ("word",)),  # and to its end
             },
+            {"address": ()},
         )
         self.unpack = Nest(
             {"pixel": index, "group": index, "beat": lane_bits},
@@ -93,38 +106,55 @@ class Table:
             {
                 "walk": self.step.layout,
                 "depthwise": 1,
+                "narrow": 1,  # the first weight of a step is one lane, not two
                 "period": ceil_log2(shape.pixels * shape.m // shape.q + 1),  # cycles to drain a tile; at least 2
             }
         )
         self.taps = data.ArrayLayout(ceil_log2(config.reuse.depth), shape.pixels)  # each pixel's lag
+        self.skip = data.StructLayout({"offset": address, "on": 1})
         self.writer = data.StructLayout(
             {
                 "walk": self.drain.layout,
                 "pool": 1,  # the column and row loops give one word, their maximum
                 "past_tile": shape.pixels,  # pixels off the map, in the last tile of a strip
                 "past_strip": shape.pixels,  # and in the last strip
+                "to": shape.turns,  # the engines whose map buffers get the results
             }
             # Whether the sums start from the partial-sum FIFO, and whether they only go there.
             | ({"resume": 1, "suspend": 1} if config.off_chip else {})
+            | ({"skip": self.skip} if config.residual_depth else {})
         )
-        self.output = data.StructLayout({"zero_point": signed(8), "low": signed(8), "high": signed(8)})
+        self.lookup = data.StructLayout({"table": range(config.lookup_depth // LOOKUP_WORDS), "on": 1})
+        limits = {"low": signed(8), "high": signed(8)}
+        self.residual = data.StructLayout({"table": range(config.residual_depth // LOOKUP_WORDS), "on": 1, **limits})
+        self.output = data.StructLayout(
+            {"zero_point": signed(8), **limits, "even": 1}
+            | ({"residual": self.residual} if config.residual_depth else {})
+            | ({"lookup": self.lookup} if config.lookup_depth else {})
+        )
         self.compute = data.StructLayout(
             {"reader": self.reader, "stepper": self.stepper, "taps": self.taps, "writer": self.writer}
             | {"output": self.output}
         )
         stream = {"beats": byte_bits, "looped": 1}  # looped: from STORE straight to LOAD, which reshapes a tensor
         self.load = data.StructLayout({"walk": self.pack.layout, "padding": signed(8), **stream})
-        self.store = data.StructLayout({"walk": self.unpack.layout, **stream, "more": int(config.off_chip)})
-        jobs = {"load": self.load, "compute": self.compute, "store": self.store}
+        self.store = data.StructLayout({"walk": self.unpack.layout, **stream, "more": 1})
+        jobs = {"compute": self.compute} | ({} if config.seat.number else {"load": self.load, "store": self.store})
+        engines = config.seat.engines
+        self.progress_bits = (16 if config.off_chip else 10) * (engines > 1)
         head = {
             "kind": Kind,
             "final": 1,
             "wait": 6,  # cycles after the last COMPUTE row has let go, while its results land
-            "loaded": address + 1,  # words that a running LOAD must have written
-            "beside_store": 1,  # need not wait for a running STORE
+            "beside": len(Kind),  # the units that it need not wait for
+            "tally": 1,  # begins a new entry of the counters
+            "stages": engines,  # it runs if one of these stages holds a task of its model
+            "model": range(MAX_MODELS),
+            "signal": 1,  # tells the other engines when it is done
+            "after": data.ArrayLayout(self.progress_bits, engines - 1),  # the signals that it needs from each
         }
 
-        words = ceil_log2(max(config.maps.depth, config.weights.depth, config.scales.depth, config.table.depth))
+        words = ceil_log2(max(tiling.depth for tiling in buffers(config).values()))
         self.runs = Nest({"group": words, "line": words}, {"address": (Burst["address"].width, ("group", "line"))})
         self.move = data.StructLayout(
             {
@@ -138,9 +168,7 @@ class Table:
         )
         if config.off_chip:
             head |= {
-                "beside_compute": 1,
-                "beside_move": 1,
-                "tally": 1,  # begins a new entry of the counters
+                "always": 1,  # runs with any task
                 "turn": 1,  # the next row is at the start of the table's other half
                 "short_next": 1,  # the next row is a MOVE
             }

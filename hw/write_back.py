@@ -2,31 +2,32 @@
 
 from typing import Any
 
-from amaranth import Module, Signal
+from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from .config import EngineConfig
 from .drain import destination_layout
 from .max_pool import MaxPool
-from .registers import delay, fan_out
+from .registers import delay, fan_out, register
 
 
 def write_signature(config: EngineConfig) -> stream.Signature:
     return stream.Signature(
-        data.StructLayout({"address": config.address_bits, "word": config.shape.word}), always_ready=True
+        data.StructLayout({"address": config.write_bits, "word": config.shape.word}), always_ready=True
     )
 
 
 class WriteBack(wiring.Component):
     """Takes Q results a cycle, `lead` cycles after their destination, and gives at most one write a cycle.
 
-    A write follows its last destination by `latency`. `claim` comes two cycles after that destination, which warns
-    others off the write port in time.
+    A write follows its last destination by `latency`, and then waits for the engine's turn. It is for the engines in
+    `to`. Their bits of `claims` come `warning` cycles before it, which warns others off their write ports in time.
     """
 
     lead = 4
     latency = lead + 1 + MaxPool.latency - MaxPool.lead
+    warning = latency - 1
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -34,7 +35,8 @@ class WriteBack(wiring.Component):
             {
                 "destination": In(stream.Signature(destination_layout(config), always_ready=True)),
                 "results": In(8 * config.shape.q),
-                "claim": Out(1),
+                "claims": Out(config.shape.turns),
+                "to": Out(config.shape.turns),
                 "o": Out(write_signature(config)),
             }
         )
@@ -57,9 +59,32 @@ class WriteBack(wiring.Component):
             pool.control.valid.eq(delay(m, whole, wait, "whole")),
             pool.control.payload.eq(delay(m, destination.pool, wait, "pool")),
             pool.word.eq(word),
-            self.claim.eq(delay(m, whole & destination.pool.last & ~dropped, 2, "claim")),
-            self.o.valid.eq(pool.o.valid),
+        ]
+
+        # Words are at least a round of turns apart, so the pool still holds each when its turn comes.
+        turns = Signal(shape.turns, init=1 << self.config.seat.number % shape.turns)
+        address, to = (Signal.like(port, reset_less=True) for port in (destination.address, self.to))
+        m.d.sync += turns.eq(turns.rotate_left(1))
+        arriving = delay(m, Cat(whole, destination.address), self.latency - 1, "arriving")
+        with m.If(arriving[0]):
+            m.d.sync += address.eq(arriving[1:])
+        with m.If(valid):
+            m.d.sync += to.eq(destination.to)
+        coming = register(m, whole & destination.pool.last & ~dropped, "coming")
+        m.d.comb += [
+            self.to.eq(to if shape.turns > 1 else 1),
+            self.claims.eq(Mux(_at_turn(m, coming, turns, 0), self.to, 0)),
+            self.o.valid.eq(_at_turn(m, pool.o.valid, turns, self.warning)),
             self.o.payload.word.eq(pool.o.payload),
-            self.o.payload.address.eq(delay(m, destination.address, self.latency, "address")),
+            self.o.payload.address.eq(address),
         ]
         return m
+
+
+def _at_turn(m: Module, event: Value, turns: Value, lag: int) -> Value:
+    """`event`, held back until `lag` cycles after one of the engine's turns."""
+    if len(turns) == 1:
+        return event
+    waiting, turn = Signal(), turns[lag % len(turns)]
+    m.d.sync += waiting.eq((event | waiting) & ~turn)
+    return (event | waiting) & turn

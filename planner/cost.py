@@ -1,152 +1,96 @@
-"""Predicts cycles, from the rows' loops and the hardware's own latencies."""
+"""Predicts cycles, by replaying the scheduler's rounds and the controllers' rows."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
+from math import inf
 
-import numpy as np
-
-from convloom.hw.bursts import Bursts
 from convloom.hw.config import EngineConfig
 from convloom.hw.controller import Controller
-from convloom.hw.datapath import Timing
-from convloom.hw.dma import Dma
-from convloom.hw.packer import Packer
-from convloom.hw.skid import Skid
-from convloom.hw.table import Into, Kind, table_of
-from convloom.hw.unpacker import Unpacker
+from convloom.hw.scheduler import Scheduler
 
-from .memory_timing import MemoryTiming, OpenRows
-from .operations import Move
-from .schedule import Row, Schedule
+from .memory_timing import MemoryTiming
+from .row_times import RowTimes, SharedMemory
+from .schedule import Layout, Row, Schedule
 from .tiles import Tiled
-from .transfers import Packing, Unpacking
+
+_REST = 1000  # cycles in which every pipeline runs empty
+
+
+@dataclass(frozen=True)
+class Span:
+    """When a row ran. Its `cycles` last until the next one starts, less any wait for other engines."""
+
+    start: int
+    end: int
+    cycles: int
+
+
+Spans = dict[tuple[int, int], Span]  # by engine and row
 
 
 @dataclass(frozen=True)
 class Prediction:
-    rows: tuple[int, ...]  # cycles from each row's start to the next one's; the first counts from the first beat
-    cycles: int
-    interval: int
+    latencies: tuple[int, ...]  # of each model, alone
+    interval: int  # for one input to each model, when they keep coming
+    spans: Spans  # in such an interval
 
 
-def waits(schedule: Schedule, config: EngineConfig) -> list[int]:
-    """For each row, the cycles that keep its first reads behind the last writes of the row before it."""
-    table, timing = table_of(config), Timing(config)
-    result = [schedule.rows[0].wait or 0]
-    for before, row in pairwise(schedule.rows):
-        writer, reader, wait = before.job, row.job, row.wait or 0
-        if (
-            row.wait is None
-            and isinstance(writer, Tiled)
-            and isinstance(reader, Tiled | Unpacking)
-            and writer.kernel.target in (reader.kernel if isinstance(reader, Tiled) else reader.store).sources
-        ):
-            nest, walk = (table.read, reader.read) if isinstance(reader, Tiled) else (table.unpack, reader.walk)
-            gap = timing.write - Controller.handover - nest.latency
-            early = np.arange(0, min(gap, len(writer.drain)), writer.drain.counts["chunk"])
-            late = np.arange(min(gap, len(walk)))
-            written = table.drain.trace(writer.drain, "address", len(writer.drain) - 1 - early)
-            clashes = written[:, None] == nest.trace(walk, "address", late)
-            wait = int(((gap - early[:, None] - late) * clashes).max(initial=0))
-        result.append(wait)
-    return result
-
-
-def predict(schedule: Schedule, config: EngineConfig, memory: MemoryTiming | None = None) -> Prediction:
-    rows = [replace(row, wait=wait) for row, wait in zip(schedule.rows, waits(schedule, config), strict=True)]
-    idle, streaming = (Timeline(config, memory, idle=idle) for idle in (True, False))
-    for row in rows:
-        idle.add(row)
-        streaming.add(row)
-    edges = [*(max(0, start) for start in idle.starts), idle.last_beat + 1]
-    return Prediction(tuple(b - a for a, b in pairwise(edges)), edges[-1], streaming.earliest(rows[0]))
+def predict(schedule: Schedule, memory: MemoryTiming | None = None) -> Prediction:
+    timeline, models, latencies = Timeline(schedule.engines, schedule.layout, memory), len(schedule.models), []
+    for model in range(models):
+        timeline.begin += _REST
+        first_beat = timeline.begin - Scheduler.admission
+        for stage in range(schedule.stages):
+            timeline.round(schedule.rows, {stage: model})
+        latencies.append(timeline.engines[0].last_beat + 1 - first_beat)
+    origin, spans = timeline.begin, Spans()
+    for turn in range(models):
+        ran = timeline.round(schedule.rows, {stage: (turn - stage) % models for stage in range(schedule.stages)})
+        spans |= {key: Span(span.start - origin, span.end - origin, span.cycles) for key, span in ran.items()}
+    return Prediction(tuple(latencies), timeline.begin - origin, spans)
 
 
 class Timeline:
-    """When each row starts. Cycle 0 is the first beat for an `idle` engine, and else the first row's start."""
+    """When each row starts, if rows are added in the order of their starts."""
 
-    def __init__(self, config: EngineConfig, memory: MemoryTiming | None, *, idle: bool = False) -> None:
-        self.config, self.memory, self.timing, self.table = config, memory, Timing(config), table_of(config)
-        self.fetch = {kind: Controller.row_cycles(config, move=kind is Kind.MOVE) for kind in Kind}
-        # An idle engine has fetched its second row, and its input port waits with a full pipeline.
-        self.origin = -self.fetch[Kind.COMPUTE] if idle else 0
-        self.starts: list[int] = []
-        self.computed = self.stored = self.moved = self.origin  # when each unit lets the next row start
-        self.last_beat = self.idle_reads = self.memory_free = 0
-        self.open_rows, self.write_share = OpenRows(), 0.0
-        self.bands: list[tuple[int, int, float]] = []  # the first write, last write and words of rows beside the LOAD
+    def __init__(self, engines: Sequence[EngineConfig], layout: Layout, memory: MemoryTiming | None) -> None:
+        self.layout, self.begin = layout, _REST
+        shared = SharedMemory(memory) if memory else None
+        self.engines = [RowTimes(config, shared) for config in engines]
 
-    def earliest(self, row: Row) -> int:
-        if not self.starts:
-            return self.origin
-        ends = {Kind.COMPUTE: self.computed + (row.wait or 0), Kind.STORE: self.stored, Kind.MOVE: self.moved}
-        waits = (end for kind, end in ends.items() if kind not in row.beside)
-        return max(self.starts[-1] + self.fetch[row.kind], self._loaded(row.loaded), *waits)
+    def earliest(self, row: Row) -> float:
+        return max(self.engines[row.owner.engine].earliest(row), self._heard(row), self.begin + Controller.opening)
 
-    def add(self, row: Row) -> None:
-        job, start = row.job, self.earliest(row)
-        if isinstance(job, Packing):
-            self._load(job, start)
-        elif isinstance(job, Unpacking):
-            self._store(job, start)
-        elif isinstance(job, Move):
-            self._move(job, start)
-        else:
-            self._compute(job, start, beside_load=self._loaded(None) > start)
-        self.starts.append(start)
+    def _heard(self, row: Row) -> float:
+        signals = ((self.engines[other].signals, count) for other, count in row.after.items())
+        return max((times[count - 1] if count <= len(times) else inf for times, count in signals), default=0)
 
-    def _move(self, job: Move, start: int) -> None:
-        assert self.memory
-        memory, first = self.memory, start + Dma.first_command(self.config, write=job.write)
-        runs, stride = job.groups[0] * job.lines[0], (job.lines if job.lines[0] > 1 else job.groups)[1]
-        begun = max(first, self.memory_free) - memory.opening_cycles * self.open_rows.visit(job.start, job.end)
-        # What the DMA alone would take, with the turns that it must leave to results.
-        paced = max(job.run * runs, job.words * Dma.word_period * job.write, (runs - 1) * Bursts.period(self.config))
-        if job.into is Into.MAPS and not job.write and job.run * runs == job.words:
-            paced += round(min(paced, max(0, self.computed - first)) * self.write_share)
-        if job.write:  # it is over once the queue has its last beat
-            stored = begun + memory.opening_cycles + memory.busy_cycles(job.run, runs, stride)
-            self.memory_free = max(first + paced, round(stored))
-            end = round(max(first + paced, stored - memory.queued_cycles))
-        else:
-            end = round(
-                begun + max(memory.transfer_cycles(job.run, runs, stride), memory.transfer_cycles(1) + paced - 1)
-            )
-        self.moved = end + Dma.last_beat + Controller.handover
-        if job.write and self.computed > start:  # each word takes a cycle from the reader
-            stolen = job.words * min(end - start, self.computed - start) // (end - start)
-            self.computed += max(0, stolen - self.idle_reads)
+    def add(self, row: Row, *, live: bool = True) -> int:
+        start, number, job = int(self.earliest(row)), row.owner.engine, row.job
+        self.engines[number].add(row, start, live=live)
+        if live and isinstance(job, Tiled) and 0 in self.layout.homes.get(job.kernel.target, [number]):
+            self.engines[0].writes.append(self.engines[number].last_writes)
+        return start
 
-    def _load(self, job: Packing, start: int) -> None:
-        self.load, self.bands = job, []
-        self.first_shift = max(Skid.latency, start + self.table.pack.latency + 3)
-        if job.load.looped:
-            last_shift = self.last_beat + 2 * Skid.latency
-            self.stored = max(self.stored, last_shift + job.tail + Packer.latency + Controller.handover)
-
-    def _loaded(self, words: int | None) -> int:
-        if words == 0:
-            return self.origin
-        cycles = self.load.cycles if words is None else int(self.load.times[words - 1]) + 1
-        unpaused = self.first_shift + cycles - 1 + Packer.latency
-        # Results take the write port from the input, which then meets more of them.
-        written, before = unpaused, None
-        while written != before:
-            shares = (count * min(1, max(0, written - first) / (last - first)) for first, last, count in self.bands)
-            written, before = unpaused + round(sum(shares)), written
-        return written + Controller.handover
-
-    def _store(self, job: Unpacking, start: int) -> None:
-        self.last_beat = start + Unpacker.latency(self.config, self.timing.read) + job.cycles - 1
-        last_word = start + self.table.unpack.latency + len(job.walk) + self.timing.read
-        self.stored = max(self.last_beat + 1, last_word) + 1 + Controller.handover
-
-    def _compute(self, job: Tiled, start: int, *, beside_load: bool) -> None:
-        timing = self.timing
-        done = start + timing.first_step + job.cycles - 1 + timing.destination
-        self.computed, self.idle_reads = done + Controller.handover, job.cycles - len(job.read)
-        self.write_share = job.writes / job.cycles
-        if beside_load:
-            tiles = len(job.drain) // job.period
-            first = done - job.cycles + job.cycles // tiles - job.period
-            self.bands.append((first + timing.write, done + timing.write, job.writes))
+    def round(self, tables: Sequence[Sequence[Row]], tasks: Mapping[int, int]) -> Spans:
+        """Runs each table once, with a task of some model in some stages, and moves `begin` on to the next round's."""
+        marks = [list[tuple[int, int, int, bool]]() for _ in tables]
+        for _ in range(sum(map(len, tables))):
+            heads = (rows[len(done)] for rows, done in zip(tables, marks, strict=True) if len(done) < len(rows))
+            row = min(heads, key=self.earliest) if len(tables) > 1 else next(heads)
+            engine, live = self.engines[row.owner.engine], tasks.get(row.owner.stage) == row.owner.model
+            starved = max(0, int(self._heard(row)) - max(engine.free(), self.begin)) if row.after else 0
+            start = self.add(row, live=live or row.always)
+            marks[row.owner.engine].append((start, engine.end(row.kind), starved, live))
+        ends, spans = [max(engine.free(), self.begin + Controller.opening + 2) for engine in self.engines], Spans()
+        for number, times in enumerate(marks):
+            following = pairwise([*times, (ends[number], 0, 0, False)])
+            for index, ((start, end, _, live), (stop, _, starved, _)) in enumerate(following):
+                if live:
+                    spans[number, index] = Span(start, end, stop - start - starved)
+        closing = Controller.closing + Scheduler.turnaround - Controller.handover
+        self.begin = closing + max(end + engine.landing for end, engine in zip(ends, self.engines, strict=True))
+        for engine in self.engines:
+            engine.signals = []
+        return spans

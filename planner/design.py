@@ -2,14 +2,16 @@
 
 import json
 import zlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from convloom.hw.config import EngineConfig, Shape
+from convloom.hw.config import EngineConfig, Seat, Shape, seated
 from convloom.hw.table import table_of
 from convloom.model.errors import ConvloomError
 
+from .assignment import Strategy
 from .memory_timing import MemoryTiming
 from .schedule import Needs
 
@@ -19,6 +21,10 @@ _LIMITS = {
     "map_words": "words of the map buffer",
     "weight_words": "words of the weight buffer",
     "scale_words": "words of the scale buffer",
+    "lookup_words": "entries of activation tables",
+    "residual_words": "entries of tables for fused ADDs",
+    "signals": "signals to other engines",
+    "weight_bits": "bits in a weight",
     "rows": "rows of the layer table",
     "sum_bits": "bits in a sum",
     "index_bits": "bits in a loop counter",
@@ -29,11 +35,24 @@ _LIMITS = {
 @dataclass(frozen=True)
 class Design:
     board: str
-    engine: EngineConfig
+    engines: tuple[EngineConfig, ...]
     clock_mhz: float  # as planned, or what the PLL makes once it is built
     baud: int | None = None  # of the link, once it is built
-    memory_mhz: float | None = None  # of the off-chip memory, if the engine uses it
+    memory_mhz: float | None = None  # of the off-chip memory, if the engines use it
     memory_bytes: int = 0
+    objective: str = "latency"
+    strategies: tuple[Strategy, ...] = ()  # of the models that it was planned for
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "engines", seated(self.engines))
+
+    @property
+    def scale_bits(self) -> int:
+        return self.engines[0].scale_bits
+
+    @property
+    def word_bytes(self) -> int:
+        return self.engines[0].shape.m
 
     @property
     def memory(self) -> MemoryTiming | None:
@@ -42,19 +61,30 @@ class Design:
     @property
     def id(self) -> int:
         """What the hardware answers to. It changes with anything that changes a Program's meaning."""
-        return zlib.crc32(json.dumps([FORMAT, asdict(self.engine)], sort_keys=True).encode())
+        return zlib.crc32(json.dumps([FORMAT, *map(asdict, self.engines)], sort_keys=True).encode())
 
-    @property
-    def limits(self) -> Needs:
-        engine = self.engine
-        depths = engine.maps.depth, engine.weights.depth, engine.scales.depth
-        return Needs(*depths, table_of(engine).rows, engine.sum_bits, engine.index_bits, self.memory_bytes)
+    def limits(self, engine: int) -> Needs:
+        config = self.engines[engine]
+        table, depths = table_of(config), (config.maps.depth, config.weights.depth, config.scales.depth)
+        bits = config.shape.weight_bits, config.sum_bits, config.index_bits
+        return Needs(
+            *depths,
+            config.lookup_depth,
+            config.residual_depth,
+            table.rows,
+            2**table.progress_bits - 1,
+            *bits,
+            self.memory_bytes,
+        )
 
-    def check(self, name: str, needs: Needs) -> None:
+    def check(self, name: str, needs: Sequence[Needs]) -> None:
+        """Of each engine."""
+        places = [f" on engine {engine}" * (len(needs) > 1) for engine in range(len(needs))]
         exceeded = [
-            f"{needed:,} {_LIMITS[field.name]} (the limit {field.name} is {limit:,})"
+            f"{needed:,} {_LIMITS[field.name]}{places[engine]} (the limit {field.name} is {limit:,})"
+            for engine, each in enumerate(needs)
             for field in fields(Needs)
-            if (needed := getattr(needs, field.name)) > (limit := getattr(self.limits, field.name))
+            if (needed := getattr(each, field.name)) > (limit := getattr(self.limits(engine), field.name))
         ]
         if exceeded:
             raise ConvloomError(
@@ -63,7 +93,8 @@ class Design:
             )
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "id": self.id, **asdict(self), "limits": asdict(self.limits)}, indent=2)
+        limits = [asdict(self.limits(engine)) for engine in range(len(self.engines))]
+        return json.dumps({"format": FORMAT, "id": self.id, **asdict(self), "limits": limits}, indent=2)
 
     @classmethod
     def load(cls, path: str | Path) -> "Design":
@@ -77,13 +108,13 @@ class Design:
                     f"{path} has format {stored['format']}, and this convloom reads {FORMAT}. Upgrade convloom."
                 )
             memory = stored["memory_mhz"] and float(stored["memory_mhz"]), int(stored["memory_bytes"])
-            design = cls(
-                str(stored["board"]), _engine(stored["engine"]), float(stored["clock_mhz"]), stored["baud"], *memory
-            )
-            if design.engine.off_chip != (design.memory is not None):
-                raise ValueError("its memory does not match its engine")
+            engines, clock_mhz = tuple(map(_engine, stored["engines"])), float(stored["clock_mhz"])
+            planning = str(stored["objective"]), tuple(_strategy(each, len(engines)) for each in stored["strategies"])
+            design = cls(str(stored["board"]), engines, clock_mhz, stored["baud"], *memory, *planning)
+            if engines[0].off_chip != (design.memory is not None):
+                raise ValueError("its memory does not match its engines")
             if design.id != stored["id"]:
-                raise ValueError("its id does not match its engine")
+                raise ValueError("its id does not match its engines")
             if not design.clock_mhz > 0 or not (design.baud is None or design.baud > 0):
                 raise ValueError("its clock and baud rate must be positive")
         except OSError as error:
@@ -95,4 +126,12 @@ class Design:
 
 def _engine(stored: dict[str, Any]) -> EngineConfig:
     nested: dict[str, Any] = {"shape": Shape(**stored["shape"]), "ram_shapes": tuple(map(tuple, stored["ram_shapes"]))}
+    nested["seat"] = Seat(**stored["seat"])
     return EngineConfig(**stored | nested)
+
+
+def _strategy(stored: dict[str, Any], engines: int) -> Strategy:
+    layers = tuple(map(int, stored["engines"])), tuple(map(int, stored["stages"]))
+    if len(layers[0]) != len(layers[1]) or not set(range(engines)).issuperset(layers[0] + layers[1]):
+        raise ValueError("a strategy does not match its engines")
+    return Strategy(int(stored["models"]), *layers, int(stored["room"]), bool(stored["fused"]))

@@ -1,16 +1,16 @@
 """Runs a layer and the depthwise one after it a few channels at a time, so that the map between is never whole."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from .operations import Box, Kernel, Map, Mode, Operation, Scales
 from .pieces import chunks
 
 
-def interleave(operations: Sequence[Operation], m: int, depth: int) -> list[Operation]:
-    """Does so wherever that map would crowd a map buffer of `depth` words."""
-    uses = Counter(item for operation in operations for item in operation.maps)
+def interleave(operations: Sequence[Operation], m: int, depth: int, shared: Iterable[Map]) -> list[Operation]:
+    """Does so wherever that map would crowd a map buffer of `depth` words, unless it is `shared` with others."""
+    uses = Counter(item for operation in operations for item in operation.maps) + Counter(shared)
     result: list[Operation] = []
     for second in operations:
         first = result[-1] if result else None

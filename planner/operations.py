@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from convloom.hw.config import WIDE_WEIGHT_BITS
 from convloom.hw.ports import BEAT_BYTES
 from convloom.hw.table import Into
+from convloom.model.arithmetic import quantize_multiplier
 from convloom.model.graph import Tensor, Window
 
 WIDE_MAX = 2 ** (WIDE_WEIGHT_BITS - 1) - 1
@@ -105,6 +106,15 @@ class Scales:
         return cls(*(np.asarray(part, np.int64) for part in np.broadcast_arrays(np.atleast_1d(bias), m, e)))
 
 
+@dataclass(frozen=True, eq=False)
+class Residual:
+    """A kernel's result becomes the sum of its entry in `tables[0]` and that of the `source`'s value in `tables[1]`."""
+
+    source: Map
+    tables: NDArray[np.int64]
+    clamp: tuple[int, int]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
     """Slides a window over a map, sums raw values times weights, and requantizes.
@@ -124,6 +134,9 @@ class Kernel:
     scales: Scales
     zero_point: int = 0
     clamp: tuple[int, int] = (-128, 127)
+    even: bool = False  # rounds once, and halves to even
+    residual: Residual | None = None
+    lookup: NDArray[np.int8] | None = None  # what each clamped result then becomes, from −128 up
     pooled: bool = False  # through a 2×2 max pool of stride 2
     area: tuple[range, range] | None = None  # the rows and columns to compute, if not all
     spare: Map | None = None  # what an ADD would also need with other scales
@@ -133,12 +146,23 @@ class Kernel:
 
     @property
     def maps(self) -> tuple[Map, ...]:
-        return (self.target.home, *self.sources)
+        return (self.target.home, *self.sources, *([self.residual.source] if self.residual else []))
+
+    @property
+    def packed(self) -> bool:
+        """Whether its steps take one lane each of a word of weights, as a depthwise layer's bytes can."""
+        return self.mode is Mode.DEPTHWISE and self.weights.dtype == np.int8
+
+    @property
+    def weight_bits(self) -> int:
+        """Dense weights that are not int8 have had a zero point taken off, and need one more bit."""
+        return 8 + (self.mode is Mode.DENSE and self.weights.dtype != np.int8)
 
     @property
     def sum_bits(self) -> int:
         """Enough for any weights of this shape, and for the `w0·w1` that stays in the array's sums."""
-        return min(32, max(SUM_BITS, (3 * self.weights[0].size << 13).bit_length() + 1))
+        largest = 1 << self.weight_bits - 1
+        return min(32, max(SUM_BITS, (self.weights[0].size * largest * (128 + largest // 2)).bit_length() + 1))
 
 
 @dataclass(frozen=True)
@@ -202,6 +226,12 @@ class Move:
 
 
 Operation = Load | Kernel | Store
+
+
+def copy(name: str, source: Map, target: Map) -> Kernel:
+    line, scales = (1, target.pixels), Scales.of(0, *quantize_multiplier(1.0))
+    maps: dict[str, Any] = {"sources": (source,), "target": target, "source_size": line, "size": line}
+    return Kernel(name=name, mode=Mode.DEPTHWISE, weights=wide_weights([[1]]), scales=scales, **maps)
 
 
 def wide_weights(values: Any, room: int = 1) -> NDArray[np.int16]:

@@ -10,7 +10,7 @@ from convloom.hw.filling import beats_of
 
 from .memory_timing import MemoryTiming
 from .operations import Box, Kernel, Mode
-from .tiles import scale_chunks, weight_counts
+from .tiles import scale_chunks, weight_words
 
 _ROW_CYCLES = 50  # to fill the pipeline for a piece
 _MOVE_CYCLES = 70  # for a MOVE's latency, and its share of the table's own traffic
@@ -152,7 +152,7 @@ class Splitter:
         parts = [ceil(count / size) for count, size in zip(counts, sizes, strict=True)]
         areas, passes = parts[1] * parts[2], prod(parts[3:])
 
-        weights = prod(map(len, Piece(*map(range, sizes)).weights(kernel))) * weight_counts(kernel, shape)[1]
+        weights = weight_words(kernel, shape, map(len, Piece(*map(range, sizes)).weights(kernel)))
         scales = groups * scale_chunks(kernel, shape) if len(kernel.scales.m) > 1 else 1
         source = (inputs if dense else groups) * prod(
             min(kernel.source_size[axis], (results - 1) * window.stride[axis] + (taps[axis] - 1) * dilation + 1)

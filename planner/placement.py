@@ -1,6 +1,6 @@
 """Gives each map its place in the map buffer, and takes it back once the map is dead."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -32,12 +32,17 @@ def lifetimes(operations: Sequence[Operation]) -> dict[Map, list[int]]:
     return lives
 
 
-def place(operations: Sequence[Operation], m: int, jobs: Sequence[Tiled], only: Set[Map] | None = None) -> Placement:
-    """Places all maps, or `only` these. A kernel may overwrite the rows of its source that its `jobs` have passed."""
+def place(operations: Sequence[Operation], m: int, jobs: Sequence[Tiled], only: Set[Map]) -> Placement:
+    """Places `only` these of the maps, each whole."""
     lives = lifetimes(operations)
+    return pack({item: item.words(m) for item in lives if item in only}, lives, jobs)
+
+
+def pack(sizes: Mapping[Map, int], lives: Mapping[Map, Sequence[int]], jobs: Iterable[Tiled]) -> Placement:
+    """Maps share words if their lives do not meet. A kernel may overwrite the rows that its `jobs` have passed."""
     leads: dict[tuple[Map, Map], int] = {}
     for job in jobs:
-        kernel, pair = job.kernel, (job.kernel.target, job.kernel.sources[0])
+        kernel, pair, m = job.kernel, (job.kernel.target, job.kernel.sources[0]), job.shape.m
         single = pair[0].groups(m) == pair[1].groups(m) == len(kernel.sources) == 1 and kernel.area is None
         if single and lives[pair[1]][-1] == lives[pair[0]][0]:
             leads[pair] = max(leads.get(pair, 0), _lead(job))
@@ -47,20 +52,19 @@ def place(operations: Sequence[Operation], m: int, jobs: Sequence[Tiled], only: 
         starts: dict[Map, int] = {}
         for item in order:
             barred = sorted(
-                (start - min(item.words(m), leads.get((item, other), item.words(m))), start + other.words(m))
+                (start - min(sizes[item], leads.get((item, other), sizes[item])), start + sizes[other])
                 for other, start in starts.items()
                 if lives[other][0] <= lives[item][-1] and lives[item][0] <= lives[other][-1]
             )
-            start = -item.words(m)
+            start = -sizes[item]
             while clashes := [low for low, high in barred if low < start < high]:
                 start = min(clashes)
             starts[item] = start
         bottom = min(starts.values(), default=0)
         return Placement({item: start - bottom for item, start in starts.items()}, -bottom)
 
-    by_time = [item for item in lives if only is None or item in only]
-    by_size = sorted(by_time, key=lambda item: -item.words(m))
-    return min(first_fit(by_time), first_fit(by_size), key=lambda placement: placement.words)
+    orders = list(sizes), sorted(sizes, key=lambda item: -sizes[item])
+    return min(map(first_fit, orders), key=lambda placement: placement.words)
 
 
 def _lead(job: Tiled) -> int:

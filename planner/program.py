@@ -1,38 +1,43 @@
-"""A Program: a model as data for one Design."""
+"""A Program: one or more models as data for one Design."""
 
 import struct
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convloom.hw.ports import BEAT_BYTES
+from convloom.hw.ports import BEAT_BYTES, MAX_MODELS
 from convloom.model.errors import ConvloomError
 
 FORMAT = 1
 _MAGIC = b"CLPG"
-_HEADER = struct.Struct("<4sIIII")  # magic, format, input and output bytes, and a CRC-32 of the sizes and the beats
+_HEADER = struct.Struct("<4sIII")  # magic, format, models, and a CRC-32 of their ends and the beats that follow
 
 
-@dataclass(frozen=True, eq=False)
-class Program:
-    beats: NDArray[np.uint32]  # what the core's `program` port takes: the Design's id first, a CRC-32 last
+class Ends(NamedTuple):
     input_bytes: int
     output_bytes: int
-
-    @property
-    def design_id(self) -> int:
-        return int(self.beats[0])
 
     @property
     def output_beats(self) -> int:
         return -(-self.output_bytes // BEAT_BYTES)
 
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    beats: NDArray[np.uint32]  # what the core's `program` port takes: the Design's id first, a CRC-32 last
+    models: tuple[Ends, ...]
+
+    @property
+    def design_id(self) -> int:
+        return int(self.beats[0])
+
     def to_bytes(self) -> bytes:
-        sizes, body = (self.input_bytes, self.output_bytes), self.beats.astype("<u4").tobytes()
-        return _HEADER.pack(_MAGIC, FORMAT, *sizes, zlib.crc32(struct.pack("<II", *sizes) + body)) + body
+        body = np.concatenate([np.ravel(self.models), self.beats]).astype("<u4").tobytes()
+        return _HEADER.pack(_MAGIC, FORMAT, len(self.models), zlib.crc32(body, len(self.models))) + body
 
     @classmethod
     def load(cls, path: str | Path) -> "Program":
@@ -42,20 +47,22 @@ class Program:
             raise ConvloomError(f"Cannot read the Program {path}: {error.strerror}.") from error
         if len(data) < _HEADER.size or not data.startswith(_MAGIC):
             raise ConvloomError(f"{path} is not a Program. `convloom verilog` and `convloom build` write one.")
-        _, version, input_bytes, output_bytes, _ = _HEADER.unpack_from(data)
+        _, version, models, _ = _HEADER.unpack_from(data)
         if version != FORMAT:
             raise ConvloomError(f"{path} has format {version}, and this convloom reads {FORMAT}. Upgrade convloom.")
-        beats = np.frombuffer(data, "<u4", (len(data) - _HEADER.size) // BEAT_BYTES, _HEADER.size)
-        program = cls(beats, input_bytes, output_bytes)
-        if program.to_bytes() != data:
+        words = np.frombuffer(data, "<u4", (len(data) - _HEADER.size) // BEAT_BYTES, _HEADER.size)
+        ends = words[: 2 * min(models, MAX_MODELS)].tolist()
+        program = cls(words[2 * models :], tuple(map(Ends, ends[0::2], ends[1::2])))
+        if not program.beats.size or program.to_bytes() != data:
             raise ConvloomError(f"The Program {path} is damaged. Compile the model again.")
         return program
 
-    def encode(self, samples: NDArray[np.int8]) -> NDArray[np.uint32]:
-        """Samples as rows of input beats."""
-        rows = samples.reshape(len(samples), self.input_bytes)
-        return np.pad(rows, ((0, 0), (0, -self.input_bytes % BEAT_BYTES))).copy(order="C").view("<u4")
+    def encode(self, samples: NDArray[np.int8], model: int = 0) -> NDArray[np.uint32]:
+        """Samples as rows of input beats. Where there are several models, each row begins with its model's number."""
+        rows = samples.reshape(len(samples), self.models[model].input_bytes)
+        beats = np.pad(rows, ((0, 0), (0, -rows.shape[1] % BEAT_BYTES))).copy(order="C").view("<u4")
+        return np.insert(beats, 0, model, axis=1) if len(self.models) > 1 else beats
 
-    def decode(self, beats: NDArray[np.uint32]) -> NDArray[np.int8]:
+    def decode(self, beats: NDArray[np.uint32], model: int = 0) -> NDArray[np.int8]:
         """Rows of output beats as rows of values."""
-        return np.ascontiguousarray(beats, "<u4").view(np.int8)[:, : self.output_bytes]
+        return np.ascontiguousarray(beats, "<u4").view(np.int8)[:, : self.models[model].output_bytes]

@@ -10,41 +10,47 @@ from convloom.hw.ports import BEAT_BYTES
 from convloom.model.errors import ConvloomError
 
 from .interleaving import interleave
-from .lowering import Lowered
 from .memory_timing import MemoryTiming
 from .operations import Kernel, Load, Map, Operation
 from .pieces import Split, Splitter, flattened
 from .placement import Placement, lifetimes, place, times
-from .schedule import weight_words
-from .staging import in_stages
-from .tiles import Tiled, tile
+from .staging import in_steps
+from .tiles import Tiled, tile, weight_words
 
 _SCRATCH = 4  # a layer with a map off chip gets at least this fraction of the map buffer for its pieces
 
 
+def piece_words(config: EngineConfig) -> int:
+    """What the smallest piece of a map may take."""
+    return config.maps.depth // _SCRATCH // 2
+
+
 @dataclass(frozen=True)
 class Residency:
-    lowered: Lowered
+    """Of operations that an engine runs one after the other."""
+
+    given: tuple[Operation, ...]
     config: EngineConfig
     memory: MemoryTiming
+    shared: frozenset[Map] = frozenset()  # with other operations, and so off chip
     interleaved: bool = False
 
-    @classmethod
-    def best(cls, lowered: Lowered, config: EngineConfig, memory: MemoryTiming) -> "Residency":
-        plain, interleaved = cls(lowered, config, memory), cls(lowered, config, memory, interleaved=True)
-        if len(plain.operations) == len(interleaved.operations):
-            return plain
-        return min(plain, interleaved, key=lambda option: option.rough_cycles)
+    @property
+    def best(self) -> "Residency":
+        interleaved = replace(self, interleaved=True)
+        if len(self.operations) == len(interleaved.operations):
+            return self
+        return min(self, interleaved, key=lambda option: option.rough_cycles)
 
     @cached_property
     def operations(self) -> list[Operation]:
         # With off-chip memory any model fits, so no room is kept for a retrained one.
-        shape = self.config.shape
+        m = self.config.shape.m
         operations = [
             replace(item, spare=None) if isinstance(item, Kernel) else item
-            for item in in_stages(self.lowered, shape, self.config.maps.depth // _SCRATCH // 2)
+            for item in in_steps(self.given, m, piece_words(self.config))
         ]
-        return interleave(operations, shape.m, self.config.maps.depth) if self.interleaved else operations
+        return interleave(operations, m, self.config.maps.depth, self.shared) if self.interleaved else operations
 
     def height(self, kernel: Kernel) -> int | None:
         """A kernel that must overwrite its source goes through it row by row, so its tiles have a fixed form."""
@@ -67,7 +73,7 @@ class Residency:
         """The maps that stay, and each operation's largest gap between them. Where they crowd, the largest leaves."""
         m, depth = self.config.shape.m, self.config.maps.depth
         lives = lifetimes(self.operations)
-        staying = {item for item in lives if item.words(m) <= depth}
+        staying = {item for item in lives if item.words(m) <= depth} - self.shared
         in_one_piece = [job for kernel, job in self.whole.items() if self._is_small(kernel)]
         while True:
             placement = place(self.operations, m, in_one_piece, only=staying)
@@ -86,7 +92,7 @@ class Residency:
     @cached_property
     def off_chip(self) -> Placement:
         """In words. A dead map's memory is used again here too."""
-        leaving = set(lifetimes(self.operations)).difference(self.on_chip[0].addresses)
+        leaving = set(lifetimes(self.operations)).difference(self.on_chip[0].addresses, self.shared)
         return place(self.operations, self.config.shape.m, [], only=leaving)
 
     @property
@@ -120,7 +126,7 @@ class Residency:
             result[kernel] = form, split
         return result
 
-    @property
+    @cached_property
     def rough_cycles(self) -> float:
         """Good enough to compare engines, and much quicker to find than a schedule."""
         cycles = sum(split.cycles for _, split in self.splits.values())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from amaranth.lib import data
@@ -9,36 +10,36 @@ from amaranth.lib import data
 from convloom.hw.config import EngineConfig
 from convloom.hw.loops import Walk
 from convloom.hw.ports import BEAT_BYTES
-from convloom.hw.table import Kind, table_of
+from convloom.hw.table import LOOKUP_WORDS, Into, Kind, table_of
 
-from .cost import waits
-from .operations import Mode
-from .schedule import Job, Schedule
+from .operations import Map, Mode
+from .schedule import Job, Layout, Schedule
 from .tiles import Tiled
 from .transfers import Packing, Unpacking
 
 
 def encode_rows(schedule: Schedule, config: EngineConfig) -> Iterator[bytes]:
-    table, rows = table_of(config), schedule.rows
-    for row, following, wait in zip(rows, (*rows[1:], None), waits(schedule, config), strict=True):
+    table, rows = table_of(config), schedule.rows[config.seat.number]
+    if not rows:  # it still has to end each round
+        yield _pack(table.row, {"final": 1, "kind": Kind.COMPUTE}).to_bytes(table.row_beats * BEAT_BYTES, "little")
+    for row, following in zip_longest(rows, rows[1:]):
         fields = {
-            "job": {row.kind.name.lower(): _job(schedule, config, row.job)},
+            "job": {row.kind.name.lower(): _job(schedule.layout, config, row.job)},
             "kind": row.kind,
             "final": following is None,
-            "wait": wait,
-            "loaded": 2 ** table.row["loaded"].width - 1 if row.loaded is None else row.loaded,
-            "beside_store": Kind.STORE in row.beside,
+            "wait": row.wait,
+            "beside": sum(1 << kind.value for kind in row.beside),
+            "tally": row.tally,
+            "stages": 1 << row.owner.stage,
+            "model": row.owner.model,
+            "signal": row.signal,
+            "after": [row.after.get(other, 0) for other in range(config.seat.engines) if other != config.seat.number],
         }
         if config.off_chip:
-            fields |= {"beside_compute": Kind.COMPUTE in row.beside, "beside_move": Kind.MOVE in row.beside}
-            fields |= {
-                "tally": row.tally,
-                "turn": row.turn,
-                "short_next": bool(following and following.kind is Kind.MOVE),
-            }
-        yield _pack(table.row, fields).to_bytes(table.row_beats * BEAT_BYTES, "little")[
-            -row.beats(config) * BEAT_BYTES :
-        ]
+            short_next = bool(following and following.kind is Kind.MOVE)
+            fields |= {"always": row.always, "turn": row.turn, "short_next": short_next}
+        beats = _pack(table.row, fields).to_bytes(table.row_beats * BEAT_BYTES, "little")
+        yield beats[-row.beats(config) * BEAT_BYTES :]
 
 
 def _pack(layout: data.Layout, fields: dict[str, Any] | list[int]) -> int:
@@ -62,12 +63,20 @@ def _moved(walk: Walk, **moves: dict[str, int]) -> Walk:
     return replace(walk, values=values)
 
 
-def _job(schedule: Schedule, config: EngineConfig, job: Job) -> dict[str, Any]:
-    table, addresses = table_of(config), schedule.placement.addresses
+def _in_map(walk: Walk, layout: Layout, item: Map, group_loop: str | None = None) -> Walk:
+    """The walk with its addresses in the map's place, which may be a ring for each group."""
+    move = {"base": layout.addresses[item]}
+    if ring := layout.rings.get(item):
+        move |= {"wrap": -ring} | ({group_loop: ring - item.pixels} if group_loop else {})
+    return _moved(walk, address=move)
+
+
+def _job(layout: Layout, config: EngineConfig, job: Job) -> dict[str, Any]:
+    table, addresses = table_of(config), layout.addresses
     if isinstance(job, Tiled):
-        return _compute(schedule, config, job)
+        return _compute(layout, config, job)
     if isinstance(job, Packing):
-        walk = table.pack.fields(_moved(job.walk, address={"start": addresses[job.load.target]}))
+        walk = table.pack.fields(_in_map(job.walk, layout, job.load.target))
         return {"walk": walk, "padding": job.cut.padding, "beats": job.beats, "looped": job.load.looped}
     if isinstance(job, Unpacking):
         walk = table.unpack.fields(_moved(job.walk, address={"start": addresses[job.store.source]}))
@@ -78,16 +87,29 @@ def _job(schedule: Schedule, config: EngineConfig, job: Job) -> dict[str, Any]:
     return {"walk": table.runs.fields(runs), "run": job.run - 1, "write": job.write, **buffer}
 
 
-def _compute(schedule: Schedule, config: EngineConfig, job: Tiled) -> dict[str, Any]:
+def _compute(layout: Layout, config: EngineConfig, job: Tiled) -> dict[str, Any]:
     table, kernel = table_of(config), job.kernel
-    first, *others = (schedule.placement.addresses[source] for source in kernel.sources)
+    first, *others = (layout.addresses[source] for source in kernel.sources)
     taps = ("y1", "x1") if job.transposed else ("x1", "y1")
-    sources = {"start": first} | {loop: other - first for loop, other in zip(taps, others, strict=False)}
-    target = {"start": schedule.placement.addresses[kernel.target]}
-    weights, scales = ({"start": start} for start in schedule.constants[kernel])
+    read = _in_map(job.read, layout, kernel.sources[0], "input" if kernel.mode is Mode.DENSE else "group")
+    sources = {loop: other - first for loop, other in zip(taps, others, strict=False)}
+    starts, writer, output = layout.constants[kernel], dict[str, Any](), dict[str, Any]()
+    if config.off_chip:
+        writer |= {"resume": kernel.resume, "suspend": kernel.suspend}
+    if residual := kernel.residual:
+        offset = (layout.addresses[residual.source] - layout.addresses[kernel.target]) % 2**config.address_bits
+        writer["skip"] = {"offset": offset, "on": 1}
+        output["residual"] = {
+            "table": starts[Into.RESIDUALS] // LOOKUP_WORDS,
+            "on": 1,
+            "low": residual.clamp[0],
+            "high": residual.clamp[1],
+        }
+    if kernel.lookup is not None:
+        output["lookup"] = {"table": starts[Into.LOOKUPS] // LOOKUP_WORDS, "on": 1}
     return {
         "reader": {
-            "walk": table.read.fields(_moved(job.read, address=sources)),
+            "walk": table.read.fields(_moved(read, address=sources)),
             "width": job.x.source,
             "height": job.y.source,
             "padding": kernel.padding,
@@ -95,17 +117,29 @@ def _compute(schedule: Schedule, config: EngineConfig, job: Tiled) -> dict[str, 
             "room": job.room,
         },
         "stepper": {
-            "walk": table.step.fields(_moved(job.step, weights=weights)),
+            "walk": table.step.fields(
+                _moved(job.step, weights={"start": starts[Into.WEIGHTS] * config.shape.weight_lanes})
+            ),
             "depthwise": kernel.mode is not Mode.DENSE,
+            "narrow": kernel.mode is Mode.DENSE or kernel.packed,
             "period": job.period,
         },
         "taps": job.lags,
         "writer": {
-            "walk": table.drain.fields(_moved(job.drain, address=target, scales=scales)),
+            "walk": table.drain.fields(
+                _moved(_in_map(job.drain, layout, kernel.target, "group"), scales={"start": starts[Into.SCALES]})
+            ),
             "pool": kernel.pooled,
             "past_tile": job.past[0],
             "past_strip": job.past[1],
+            "to": sum(1 << engine for engine in layout.homes.get(kernel.target, [0])),
         }
-        | ({"resume": kernel.resume, "suspend": kernel.suspend} if config.off_chip else {}),
-        "output": {"zero_point": kernel.zero_point, "low": kernel.clamp[0], "high": kernel.clamp[1]},
+        | writer,
+        "output": {
+            "zero_point": kernel.zero_point,
+            "low": kernel.clamp[0],
+            "high": kernel.clamp[1],
+            "even": kernel.even,
+        }
+        | output,
     }

@@ -1,40 +1,68 @@
-"""A model on an engine of one shape: its rows in order, the place of each map, and what it all needs."""
+"""What each engine does in a round, where the maps lie, and what a Design must have for that."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from itertools import accumulate, pairwise
-from math import prod
 
-from convloom.hw.config import EngineConfig, Shape
-from convloom.hw.table import Kind, table_of
+from convloom.hw.config import EngineConfig
+from convloom.hw.table import LOOKUP_WORDS, Into, Kind, table_of
 
-from .add import SPARE_WEIGHTS
-from .lowering import Lowered
-from .operations import Kernel, Load, Move, Operation
-from .placement import Placement, place
-from .tiles import Tiled, scale_chunks, tile, weight_counts
-from .transfers import Packing, Unpacking, pack_first_layer
-
-_BAND_CYCLES = 150  # a band must be worth several times the filling of the pipeline
-_MAX_BANDS = 6
-
+from .assignment import Models, Owner
+from .operations import Kernel, Map, Move, Operation
+from .tiles import Tiled
+from .transfers import Packing, Unpacking
 
 Job = Packing | Tiled | Unpacking | Move
+Place = tuple[Hashable, range]  # words of some memory
 _KINDS = {Packing: Kind.LOAD, Tiled: Kind.COMPUTE, Unpacking: Kind.STORE, Move: Kind.MOVE}
+
+
+def kind_of(job: Job) -> Kind:
+    return _KINDS[type(job)]
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Jobs that start one after the other: just one, but for a reshape's STORE and LOAD."""
+
+    jobs: tuple[Job, ...]
+    owner: Owner
+    reads: tuple[Place, ...]
+    writes: tuple[Place, ...]
+    queues: tuple[Hashable, ...]  # tasks that share one start in their order
+
+
+@dataclass
+class Layout:
+    """Tasks, in an order that is right if each waits for the one before, and the places of what they use."""
+
+    tasks: list[Task] = field(default_factory=list)
+    addresses: dict[Map, int] = field(default_factory=dict)  # in the map buffer
+    rings: dict[Map, int] = field(default_factory=dict)  # the pixels that a map keeps of each group, if not all
+    homes: dict[Map, set[int]] = field(default_factory=dict)  # the engines that hold it, if any may write to another
+    constants: dict[Kernel, dict[Into, int]] = field(default_factory=dict)  # where they start in their buffers
+
+    def needs(self, engine: int) -> "Needs":
+        """Of its loops."""
+        jobs = (job for task in self.tasks if task.owner.engine == engine for job in task.jobs)
+        return Needs(index_bits=max((_reach(job) for job in jobs if not isinstance(job, Move)), default=0).bit_length())
 
 
 @dataclass(frozen=True)
 class Row:
     job: Job
-    loaded: int | None = None  # it may start once a running LOAD has written this many words
+    owner: Owner
     beside: frozenset[Kind] = frozenset()  # the other units that it need not wait for
-    wait: int | None = None  # for the last COMPUTE row's results; None leaves that to `cost.waits`
-    tally: bool = True  # it begins an entry of the counters
+    wait: int = 0  # for the last COMPUTE row's results
+    after: Mapping[int, int] = field(default_factory=dict)  # the signals that it needs from other engines
+    signal: bool = False
+    tally: bool = False  # it begins an entry of the counters
     turn: bool = False  # it ends a page of the table
+    always: bool = False  # it runs whatever task its stage holds
 
-    @property
+    @cached_property
     def kind(self) -> Kind:
-        return _KINDS[type(self.job)]
+        return kind_of(self.job)
 
     @property
     def operation(self) -> Operation | Move:
@@ -49,128 +77,46 @@ class Row:
 
 @dataclass(frozen=True)
 class Needs:
-    """What a Design must have, in the units of its limits."""
+    """What an engine must have, in the units of its limits."""
 
-    map_words: int
-    weight_words: int
-    scale_words: int
-    rows: int
-    sum_bits: int
-    index_bits: int
+    map_words: int = 0
+    weight_words: int = 0
+    scale_words: int = 0
+    lookup_words: int = 0
+    residual_words: int = 0
+    rows: int = 0
+    signals: int = 0
+    weight_bits: int = 0
+    sum_bits: int = 0
+    index_bits: int = 0
     memory_bytes: int = 0
 
     def __or__(self, other: "Needs") -> "Needs":
         return Needs(*(max(getattr(self, field.name), getattr(other, field.name)) for field in fields(self)))
 
+    @classmethod
+    def of_arithmetic(cls, operations: Sequence[Operation]) -> "Needs":
+        kernels = [item for item in operations if isinstance(item, Kernel)]
+        bits = {name: max((getattr(item, name) for item in kernels), default=0) for name in ("weight_bits", "sum_bits")}
+        return cls(lookup_words=LOOKUP_WORDS * any(item.lookup is not None for item in kernels), **bits)
+
 
 @dataclass(frozen=True)
 class Schedule:
-    """With everything on chip."""
-
-    lowered: Lowered
-    shape: Shape
-    rows: tuple[Row, ...]
-
-    @cached_property
-    def operations(self) -> list[Operation]:
-        return [item for item in dict.fromkeys(row.operation for row in self.rows) if not isinstance(item, Move)]
+    models: Models
+    engines: tuple[EngineConfig, ...]
+    layout: Layout
+    rows: Sequence[Sequence[Row]]  # of each engine
 
     @cached_property
-    def kernels(self) -> list[Kernel]:
-        return [operation for operation in self.operations if isinstance(operation, Kernel)]
+    def stages(self) -> int:
+        return 1 + max(task.owner.stage for task in self.layout.tasks)
 
     @cached_property
-    def entries(self) -> list[range]:
-        """The rows that each pair of counters covers."""
-        edges = [*(index for index, row in enumerate(self.rows) if row.tally), len(self.rows)]
-        return list(map(range, edges, edges[1:]))
-
-    @cached_property
-    def placement(self) -> Placement:
-        return place(self.operations, self.shape.m, [row.job for row in self.rows if isinstance(row.job, Tiled)])
-
-    @cached_property
-    def weight_starts(self) -> list[int]:
-        """Of each kernel, and then their end."""
-        return list(accumulate((weight_words(kernel, self.shape) for kernel in self.kernels), initial=0))
-
-    @cached_property
-    def scale_starts(self) -> list[int]:
-        sizes = (
-            kernel.target.groups(self.shape.m) * scale_chunks(kernel, self.shape) if len(kernel.scales.m) > 1 else 1
-            for kernel in self.kernels
-        )
-        return list(accumulate(sizes, initial=0))
-
-    @cached_property
-    def constants(self) -> dict[Kernel, tuple[int, int]]:
-        """Where each kernel finds its weights and its scales."""
-        return dict(zip(self.kernels, zip(self.weight_starts, self.scale_starts, strict=True), strict=False))
-
-    @property
-    def sum_bits(self) -> int:
-        return max((item.sum_bits for item in self.lowered.operations if isinstance(item, Kernel)), default=0)
-
-    @property
-    def index_bits(self) -> int:
-        return max(_reach(row.job) for row in self.rows if not isinstance(row.job, Move)).bit_length()
-
-    def needs(self, *, retrained: bool = False) -> Needs:
-        """With `retrained`, enough for any weights, biases and scales."""
-        spares = sum(kernel.spare is not None for kernel in self.kernels) if retrained else 0
-        return Needs(
-            map_words=self.placement.words,
-            weight_words=self.weight_starts[-1] + spares * SPARE_WEIGHTS,
-            scale_words=self.scale_starts[-1] + spares,
-            rows=len(self.rows) + spares,
-            sum_bits=self.sum_bits,
-            index_bits=self.index_bits,
-        )
-
-
-def weight_words(kernel: Kernel, shape: Shape) -> int:
-    groups = kernel.target.groups(shape.m) if len(kernel.weights) > 1 else 1
-    return groups * prod((*kernel.weights.shape[1:3], *weight_counts(kernel, shape)))
-
-
-def operations_for(lowered: Lowered, shape: Shape, *, packed: bool = True) -> tuple[Operation, ...]:
-    operations = lowered.operations if shape.x % 2 else lowered.fused
-    return pack_first_layer(operations, shape.m) if packed else operations
-
-
-def schedule(lowered: Lowered, shape: Shape, reuse_depth: int) -> Schedule:
-    rows: list[Row] = []
-    for operation in operations_for(lowered, shape):
-        if isinstance(operation, Load):
-            job = Packing(operation, shape.m)
-            rows.append(Row(job, 0, frozenset(Kind), 0) if operation.looped else Row(job))
-        elif isinstance(operation, Kernel):
-            whole = tile(operation, shape, reuse_depth)
-            load = rows[0].job
-            rows += _bands(whole, load) if len(rows) == 1 and isinstance(load, Packing) else [Row(whole)]
-        else:
-            rows.append(Row(Unpacking(operation, shape.m)))
-    return Schedule(lowered, shape, tuple(rows))
-
-
-def _bands(whole: Tiled, load: Packing) -> list[Row]:
-    """The first layer in bands of rows, so that it starts while the input still comes."""
-    kernel = whole.kernel
-    (height, _), (source_height, _), window = kernel.size, kernel.source_size, kernel.window
-    count = min(_MAX_BANDS, height // 4, int((min(whole.cycles, load.cycles) / _BAND_CYCLES) ** 0.5) + 1)
-    if count < 2 or kernel.area or len(kernel.sources) > 1:
-        return [Row(whole)]
-    # Each band should take as long as the next one's input, so their sizes form a geometric series.
-    ratio = min(4.0, max(0.6, whole.cycles / load.cycles))
-    shares = list(accumulate((ratio**band for band in range(count)), initial=0))
-    edges = sorted({2 * round(height * share / shares[-1] / 2) for share in shares[:-1]} - {height} | {height})
-    bands = []
-    for start, stop in pairwise(edges):
-        lines = (stop - 1) * window.stride[0] + (window.size[0] - 1) * window.dilation[0] + 1 - window.padding[0]
-        loaded = max(lines, 0) * load.words // source_height if stop < height and lines < source_height else None
-        bands.append((tile(kernel, whole.shape, whole.reuse_depth, range(start, stop)), loaded))
-    banded = sum(job.cycles for job, _ in bands)
-    return [Row(*band) for band in bands] if banded < whole.cycles + load.cycles // 2 else [Row(whole)]
+    def entries(self) -> list[list[range]]:
+        """For each engine, the rows that each pair of its counters covers."""
+        edges = [[*(index for index, row in enumerate(rows) if row.tally), len(rows)] for rows in self.rows]
+        return [list(map(range, each, each[1:])) for each in edges]
 
 
 def _reach(job: Packing | Tiled | Unpacking) -> int:

@@ -1,176 +1,187 @@
-"""Chooses the engine: the quickest shape whose buffers serve the models and whose parts fit the chip."""
+"""Chooses a Design: the count of engines, their shapes, and whether they use off-chip memory."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
+from collections.abc import Sequence
+from dataclasses import dataclass
+from heapq import heappop, heappush
 from itertools import product
-from math import ceil
-from operator import or_
+from math import inf, prod
 
-from convloom.hw.config import ROWS, EngineConfig, Shape
+import numpy as np
+
+from convloom.hw.config import Shape
+from convloom.hw.ports import MAX_ENGINES
 from convloom.hw.requantizer import ScaleFormat
 from convloom.model.errors import ConvloomError
 
-from . import sizing
-from .budget import Budget
-from .cost import predict
+from . import candidates, sizing
+from .assignment import Models, Strategy, layers_of
+from .balance import Outcome, fewest_groups
+from .candidates import Candidate
 from .design import Design
-from .lowering import Lowered
-from .memory_timing import MemoryTiming
-from .operations import SUM_BITS, Kernel, Mode
-from .placement import lifetimes, times
-from .residency import Residency
-from .resources import on_board
-from .schedule import Needs, Schedule, operations_for, schedule
-from .streaming import stream
-from .tiles import scale_chunks, weight_counts
+from .estimates import ROW_CYCLES, layer_cycles, least_cycles, operations_of, traffic_of
+from .operations import Kernel
+from .request import Request
+from .residuals import is_add
+from .resources import SOFT_LUTS, logic, reserved, slowdown
+from .schedule import Schedule
+from .several import Several
+from .strategies import schedule_for
 
-# Room for other models, where the chip has it to spare.
-_ROOMY = Needs(map_words=2048, weight_words=512, scale_words=512, rows=64, sum_bits=SUM_BITS, index_bits=0)
-_TIE = 1.02  # a smaller engine that is this close routes faster
+_TIE = 1.02  # a smaller Design that is this close routes faster
 _OFF_CHIP_TIE = 1.05  # in cycles, and then in LUTs
 _OFF_CHIP_SHAPES = 8  # that are tried, of those whose maps fit the memory
 
 
 @dataclass(frozen=True)
-class Request:
-    models: Sequence[Lowered]
-    budget: Budget
-    scale_bits: int
-    clock_mhz: float
-    memory_mhz: float | None = None
-    shape: tuple[int, int, int] | None = None  # X, M and C, if the user has chosen them
-
-    @property
-    def names(self) -> str:
-        return " with ".join(model.graph.name for model in self.models)
+class Choice:
+    design: Design
+    schedules: list[Schedule]  # of each Program
+    outcomes: list[Outcome]  # the best for each count of engines above one that was tried
 
 
-def schedule_for(model: Lowered, design: Design) -> Schedule:
-    """The model on this Design, or a refusal that names the limit."""
-    engine, memory = design.engine, design.memory
-    result = (
-        stream(Residency.best(model, engine, memory)) if memory else schedule(model, engine.shape, engine.reuse.depth)
-    )
-    design.check(model.graph.name, result.needs())
-    return result
-
-
-def choose_design(request: Request) -> Design:
+def choose_design(request: Request) -> Choice:
     """On chip if the models fit there, and else with off-chip memory."""
-    budget, models = request.budget, request.models
-    shapes = _shapes(budget, request.scale_bits, request.shape)
-    bounds = dict(
-        sorted(((shape, sum(_bound(model, shape) for model in models)) for shape in shapes), key=lambda x: x[1])
-    )
-    least = max(map(least_bytes, models))
-    block_bytes = max(width * depth for width, depth in budget.ram_shapes) // 8
-    if least <= budget.chip.block_rams * block_bytes and (engine := _on_chip(request, bounds)):
-        return Design(budget.name, engine, request.clock_mhz)
+    budget, least = request.budget, max(map(least_bytes, request.programs))
+    counts = _counts(request)
+    if least <= budget.chip.block_rams * max(map(prod, budget.ram_shapes)) // 8:
+        search = _Search(request, off_chip=False)
+        if best := search.best(counts):
+            design = candidates.with_room(request, best)
+            return Choice(design, [schedule_for(models, design) for models in request.programs], search.outcomes)
     if budget.memory is None:
-        raise _too_large(request, f"more than its {budget.chip.block_rams} block RAMs")
+        raise request.too_large(f"more than its {budget.chip.block_rams} block RAMs")
     if least > budget.memory.bytes:
-        raise _too_large(request, f"at least {least:,} bytes of off-chip memory, and there are {budget.memory.bytes:,}")
-    memory_mhz = request.memory_mhz or budget.memory.clock_mhz
-    engine = _off_chip(request, bounds, MemoryTiming(request.clock_mhz, memory_mhz), budget.memory.bytes)
-    return Design(budget.name, engine, request.clock_mhz, memory_mhz=memory_mhz, memory_bytes=budget.memory.bytes)
-
-
-def least_bytes(model: Lowered) -> int:
-    """The weights and the largest map."""
-    weights = sum(item.weights.size for item in model.fused if isinstance(item, Kernel))
-    return weights + max(item.pixels * item.channels for item in lifetimes(model.fused))
-
-
-def _on_chip(request: Request, bounds: dict[Shape, int]) -> EngineConfig | None:
-    budget, found = request.budget, dict[tuple[EngineConfig, Needs], int]()
-    for shape, bound in bounds.items():
-        if found and bound > _TIE * min(found.values()):
-            break
-        schedules = [schedule(model, shape, sizing.REUSE_DEPTH) for model in request.models]
-        needs = reduce(or_, (item.needs(retrained=True) for item in schedules))
-        if sizing.fits(config := sizing.on_chip(shape, needs, budget, request.scale_bits), budget):
-            found[config, needs] = sum(predict(item, config).cycles for item in schedules)
-    if not found:
-        return None
-    close = (choice for choice, cycles in found.items() if cycles <= _TIE * min(found.values()))
-    config, needs = min(close, key=lambda choice: on_board(choice[0], budget).luts)
-    roomy = sizing.on_chip(config.shape, needs | _ROOMY, budget, request.scale_bits)
-    return roomy if sizing.fits(roomy, budget) else config
-
-
-def _off_chip(request: Request, bounds: dict[Shape, int], memory: MemoryTiming, memory_bytes: int) -> EngineConfig:
-    found: dict[EngineConfig, float] = {}
-    refusals = []  # each with the memory that it would take
-    for shape, bound in bounds.items():
-        if found and (bound > min(found.values()) or len({config.shape for config in found}) == _OFF_CHIP_SHAPES):
-            break
-        needs = reduce(or_, (_resident_needs(model, shape) for model in request.models))
-        for config in sizing.off_chip(shape, needs, request.budget, request.scale_bits):
-            try:
-                options = [Residency.best(model, config, memory) for model in request.models]
-                if (needed := max(option.least_bytes for option in options)) <= memory_bytes:
-                    found[config] = sum(option.rough_cycles for option in options)
-                    continue
-                lack = f"{needed:,} bytes of off-chip memory, and there are {memory_bytes:,}"
-                refusals.append((needed, _too_large(request, lack)))
-            except ConvloomError as refusal:
-                refusals.append((0, refusal))
-    if not found:
-        lack = "more LUTs or block RAMs than the chip has, even with off-chip memory"
-        raise min(refusals, key=lambda refusal: refusal[0])[1] if refusals else _too_large(request, lack)
-    # Next to nearly all the block RAMs and a DMA, each LUT counts: a larger array may never finish routing.
-    close = [config for config, cycles in found.items() if cycles <= _OFF_CHIP_TIE * min(found.values())]
-    least = min(on_board(config, request.budget).luts for config in close)
-    small = (config for config in close if on_board(config, request.budget).luts <= _OFF_CHIP_TIE * least)
-    config = min(small, key=found.__getitem__)
-    index_bits = max(stream(Residency.best(model, config, memory)).index_bits for model in request.models)
-    return replace(config, index_bits=max(index_bits, config.index_bits))
-
-
-def _resident_needs(model: Lowered, shape: Shape) -> Needs:
-    """With every map on chip, side by side."""
-    operations = operations_for(model, shape)
-    lives = lifetimes(operations)
-    words = max(
-        sum(item.words(shape.m) for item, life in lives.items() if life[0] <= time <= life[-1])
-        for time in set(times(operations))
-    )
-    sum_bits = max((item.sum_bits for item in operations if isinstance(item, Kernel)), default=0)
-    return replace(_ROOMY, map_words=max(words, _ROOMY.map_words // 2), sum_bits=sum_bits)
-
-
-def _too_large(request: Request, lack: str) -> ConvloomError:
-    return ConvloomError(
-        f"{request.names} is too large for {request.budget.name}: it needs {lack}. "
-        "Choose a larger board or a smaller model."
-    )
-
-
-def _shapes(budget: Budget, scale_bits: int, fixed: tuple[int, int, int] | None) -> Iterator[Shape]:
-    requantizer = ScaleFormat(scale_bits).multipliers
-    free = budget.chip.multipliers - budget.reserved.multipliers
-    if fixed and (needed := Shape(*fixed, q=1).array_multipliers + requantizer) > free:
+        raise request.too_large(f"at least {least:,} bytes of off-chip memory, and there are {budget.memory.bytes:,}")
+    search = _Search(request, off_chip=True)
+    if best := search.best(counts):
+        return Choice(best.design, search.schedules[best.design], search.outcomes)
+    if counts[0] > 1:
+        advice = "fewer --engines" if request.engines else "a larger --ctc-interval"
         raise ConvloomError(
-            f"The shape {','.join(map(str, fixed))} needs {needed} multipliers, and {budget.name} has {free}. "
-            "Give a smaller --shape, or none."
+            f"{counts[0]} engines do not fit on {budget.name}. Give {advice}, or choose a larger board."
         )
-    for x, m, c in [fixed] if fixed else product((1, 2, 3, 4, 6, 8), (4, 8, 16, 32), (2, 4, 8, 16)):
-        for q in (1, 2, 4, 8, 16):
-            if max(c, q) <= m and (shape := Shape(x, m, c, q)).array_multipliers + q * requantizer <= free:
-                yield shape
+    lack = "more LUTs or block RAMs than the chip has, even with off-chip memory"
+    raise min(search.refusals, key=lambda refusal: refusal[0])[1] if search.refusals else request.too_large(lack)
 
 
-def _bound(model: Lowered, shape: Shape) -> int:
-    """Cycles that the model takes at least, even if no tile has an empty pixel and no step waits for a word."""
-    cycles = 0
-    for index, kernel in enumerate(model.fused):
-        if isinstance(kernel, Kernel) and kernel.area is None:
-            inputs, slices = weight_counts(kernel, shape)
-            # The input port may pack the first layer's taps.
-            steps = ceil(kernel.weights[0].size / shape.c) if index == 1 and kernel.mode is Mode.DENSE else 0
-            steps = steps or inputs * slices * kernel.weights.shape[1] * kernel.weights.shape[2]
-            pixels = kernel.size[0] * kernel.size[1]
-            drain = max(pixels, ROWS) * scale_chunks(kernel, shape)
-            cycles += kernel.target.groups(shape.m) * max(ceil(pixels / shape.pixels) * steps, drain)
-    return cycles
+def least_bytes(models: Models) -> int:
+    """The weights and the results. Any other map might go round a ring."""
+    kernels = [item for model in models for item in model.fused if isinstance(item, Kernel)]
+    return sum(item.weights.size for item in kernels) + sum(model.result.size for model in models)
+
+
+def _counts(request: Request) -> range:
+    """Of engines, to try. An interval decides the count, unless that is given."""
+    layers = layers_of(*sum(request.programs, ()))
+    most = max(1, min(MAX_ENGINES, len(layers)))
+    if request.engines and request.engines > most:
+        raise ConvloomError(f"There is work for at most {most} engines, not {request.engines}. Give fewer --engines.")
+    if request.interval is None:
+        return range(request.engines, request.engines + 1) if request.engines else range(1, most + 1)
+    ctcs = np.array([operations_of(layer) / traffic_of(layer) for layer in layers])
+    needed = max(1, len(fewest_groups(ctcs, request.interval)) - 1)
+    if needed > (allowed := request.engines or most):
+        gaps = np.unique(np.ceil(np.abs(ctcs[:, None] - ctcs) * 10) / 10)
+        enough = next(gap for gap in gaps if len(fewest_groups(ctcs, gap)) - 1 <= allowed)
+        raise ConvloomError(
+            f"CTCs from {ctcs.min():.1f} to {ctcs.max():.1f} make {needed} groups within {request.interval:g}, and "
+            f"there can be {allowed} engines. Give a --ctc-interval of at least {enough:g}, or none."
+        )
+    return range(request.engines or needed, (request.engines or needed) + 1)
+
+
+class _Search:
+    def __init__(self, request: Request, *, off_chip: bool) -> None:
+        self.request, self.off_chip = request, off_chip
+        self.outcomes: list[Outcome] = []
+        self.refusals: list[tuple[int, ConvloomError]] = []  # each with the memory that it would take
+        self.schedules: dict[Design, list[Schedule]] = {}
+
+    def best(self, counts: range) -> Candidate | None:
+        """Adds engines for as long as that pays. One more does not help models that did not fit."""
+        best = None
+        for count in counts:
+            limit = best.time / _TIE if best else inf
+            found = self._single() if count == 1 else self._several(count, limit)
+            if not found or found.time >= limit:
+                break
+            best = found
+        return best
+
+    def _shapes(self, count: int) -> dict[Shape, int]:
+        """Those that the chip could hold alone, with their LUTs."""
+        request, budget, turns = self.request, self.request.budget, 1 if self.off_chip else count
+        taken, shapes = reserved(budget, off_chip=self.off_chip), {}
+        hard = budget.chip.multipliers - taken.multipliers
+        sizes = [request.shape] if request.shape else product((1, 2, 3, 4, 6, 8), (4, 8, 16, 32), (2, 4, 8, 16))
+        for (x, m, c), q in product(sizes, (1, 2, 4, 8, 16)):
+            if max(c, q * turns) <= m:
+                config = sizing.bare(Shape(x, m, c, q, turns), budget, request.scale_bits, off_chip=self.off_chip)
+                soft = max(0, config.multipliers - hard)
+                luts = taken.luts + logic(config) + SOFT_LUTS * soft
+                if (
+                    soft <= config.shape.array_multipliers * (not self.off_chip)
+                    and luts <= sizing.ROUTABLE * budget.chip.luts
+                ):
+                    shapes[config.shape] = luts
+        if request.shape and not shapes and (self.off_chip or not budget.memory):
+            needed = Shape(*request.shape, q=1).array_multipliers + ScaleFormat(request.scale_bits).multipliers
+            if needed > hard:
+                raise ConvloomError(
+                    f"The shape {','.join(map(str, request.shape))} needs {needed} multipliers, and {budget.name} has "
+                    f"{hard}, with too few LUTs to spare for the rest. Give a smaller --shape, or none."
+                )
+        return shapes
+
+    def _work_out(self, shapes: Sequence[Shape], strategies: Sequence[Strategy]) -> list[Candidate] | int:
+        if not self.off_chip:
+            found = candidates.on_chip(self.request, shapes, strategies)
+            return found if isinstance(found, int) else [found]
+        results = list(candidates.off_chip(self.request, shapes, strategies))
+        self.refusals += [result for result in results if isinstance(result, tuple)]
+        return [result for result in results if isinstance(result, Candidate)] or 0
+
+    def _finish(self, candidate: Candidate) -> Candidate:
+        if self.off_chip:
+            candidate, schedules = candidates.finished(self.request, candidate)
+            self.schedules[candidate.design] = schedules
+        return candidate
+
+    def _single(self) -> Candidate | None:
+        """Goes through the shapes in the order of a lower bound on their time, tightened before one is tried."""
+        request, sizes, found = self.request, self._shapes(1), list[Candidate]()
+        models, tie = sum(request.programs, ()), _OFF_CHIP_TIE if self.off_chip else _TIE
+        alone = [self.off_chip or not is_add(layer[-1]) for layer in layers_of(*models)]
+        strategies = [Strategy.on_one_engine(each) for each in request.programs]
+        bounds = least_cycles(request.programs, list(sizes))[alone].sum(axis=0) if sizes else []
+        queue = sorted(
+            (cycles * slowdown(luts, request.budget), luts, index, shape, self.off_chip)
+            for index, ((shape, luts), cycles) in enumerate(zip(sizes.items(), bounds, strict=True))
+        )
+        while queue:
+            bound, luts, index, shape, tight = heappop(queue)
+            tried = {each.design.engines[0].shape for each in found}
+            if found and (bound > tie * min(each.time for each in found) or len(tried) == _OFF_CHIP_SHAPES):
+                break
+            if not tight:
+                cycles = layer_cycles(models, [shape])[alone].sum() - ROW_CYCLES * sum(alone)
+                heappush(queue, (cycles * slowdown(luts, request.budget), luts, index, shape, True))
+            elif not isinstance(result := self._work_out([shape], strategies), int):
+                found += result
+        if not found:
+            return None
+        close = [each for each in found if each.time <= tie * min(other.time for other in found)]
+        least = min(each.size for each in close)
+        small = [each for each in close if each.size <= (tie if self.off_chip else 1) * least]
+        return self._finish(min(small, key=lambda each: each.time))
+
+    def _several(self, count: int, limit: float) -> Candidate | None:
+        def work_out(shapes: Sequence[Shape], strategies: Sequence[Strategy]) -> Candidate | int:
+            found = self._work_out(shapes, strategies)
+            return found if isinstance(found, int) else self._finish(min(found, key=lambda each: each.time))
+
+        several = Several(self.request, count, work_out, limit, off_chip=self.off_chip)
+        if shapes := list(self._shapes(count)):
+            several.search(shapes)
+        self.outcomes += [several.outcome] if several.outcome else []
+        return several.best

@@ -1,56 +1,96 @@
-"""Sizes the buffers of an engine of a given shape, and says whether it fits the chip."""
+"""Sizes the buffers of engines of given shapes, and says whether they fit the chip."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from convloom.hw.buffer import Tiling
-from convloom.hw.config import EngineConfig, Shape
+from convloom.hw.config import EngineConfig, ResidualEntry, Shape, seated
 from convloom.hw.table import table_of
 
 from .budget import Budget
 from .operations import SUM_BITS
-from .resources import on_board
+from .resources import narrow_multipliers, on_board
 from .schedule import Needs
 
-REUSE_DEPTH = 512
-ROUTABLE = 0.6  # of the LUTs; an engine has more flip-flops than LUTs, and a fuller chip routes to a slow clock
+Engines = tuple[EngineConfig, ...]
+
+ROUTABLE = 0.64  # of the LUTs; an engine has more flip-flops than LUTs, and a fuller chip routes to a slow clock
 _PAGED_TABLE = 1024
 _WEIGHT_DEPTHS = (512, 1024, 2048, 4096)
 
 
-def fits(config: EngineConfig, budget: Budget) -> bool:
-    used, chip = on_board(config, budget), budget.chip
+def fits(engines: Engines, budget: Budget) -> bool:
+    used, chip = on_board(engines, budget), budget.chip
     hard = used.multipliers <= chip.multipliers and used.block_rams <= chip.block_rams
     return hard and used.luts <= ROUTABLE * chip.luts
 
 
-def on_chip(shape: Shape, needs: Needs, budget: Budget, scale_bits: int) -> EngineConfig:
-    """The smallest buffers that meet the needs, each then as deep as its block RAMs go."""
-    depths = needs.map_words, max(1, needs.weight_words), max(1, needs.scale_words)
-    config = EngineConfig(shape, budget.ram_shapes, *depths, table_depth=1, reuse_depth=REUSE_DEPTH)
-    config = replace(config, scale_bits=scale_bits, sum_bits=max(SUM_BITS, needs.sum_bits))
-    config = replace(
+def sized(shape: Shape, needs: Needs, budget: Budget, scale_bits: int) -> EngineConfig:
+    """The smallest buffers that meet the needs, each then as deep as its block RAMs go; but for the table."""
+    maps, weights, scales = (max(1, words) for words in (needs.map_words, needs.weight_words, needs.scale_words))
+    shape = replace(shape, weight_bits=max(8, needs.weight_bits))
+    config = EngineConfig(shape, budget.ram_shapes, maps, weights, scales, 1, lookup_depth=needs.lookup_words)
+    return replace(
         config,
         map_depth=config.maps.depth,
         weight_depth=config.weights.depth,
         scale_depth=config.scales.depth,
+        lookup_depth=config.lookups.depth,
+        residual_depth=config.tiling(ResidualEntry["own"].width, needs.residual_words).depth,
+        sum_bits=max(SUM_BITS, needs.sum_bits),
         index_bits=max(needs.index_bits, config.address_bits + 1),
+        scale_bits=scale_bits,
     )
-    return replace(config, table_depth=replace(config, table_depth=needs.rows * table_of(config).row_beats).table.depth)
 
 
-def off_chip(shape: Shape, needs: Needs, budget: Budget, scale_bits: int) -> Iterator[EngineConfig]:
+def _served(engines: Engines, budget: Budget) -> Engines:
+    """A hard multiplier saves more LUTs in a requantizer than in the array, so the requantizers are served first."""
+    lavish = tuple(replace(config, hard_scales=True) for config in engines)
+    wanted = sum(config.shape.q * config.scale_format.multipliers for config in lavish)
+    return lavish if wanted <= budget.chip.multipliers - budget.reserved.multipliers else engines
+
+
+def bare(shape: Shape, budget: Budget, scale_bits: int, *, off_chip: bool) -> EngineConfig:
+    """With the smallest buffers. Off chip the memory sets the pace, so no multiplier is made of LUTs."""
+    config = sized(shape, Needs(), budget, scale_bits)
+    return replace(config, off_chip=True) if off_chip else _served((config,), budget)[0]
+
+
+def on_chip(shapes: Sequence[Shape], needs: Sequence[Needs], budget: Budget, scale_bits: int) -> Engines:
+    engines = _served(seated([sized(*pair, budget, scale_bits) for pair in zip(shapes, needs, strict=True)]), budget)
+    beats = (max(1, each.rows) * table_of(config).row_beats for config, each in zip(engines, needs, strict=True))
+    tables = [
+        replace(config, table_depth=config.tiling(32, depth).depth)
+        for config, depth in zip(engines, beats, strict=True)
+    ]
+    return _with_soft_multipliers(tables, budget)
+
+
+def _with_soft_multipliers(engines: list[EngineConfig], budget: Budget) -> Engines:
+    """What the chip lacks is made of LUTs: the narrow multipliers first, since they take the fewest."""
+    lacking = sum(config.multipliers for config in engines) + budget.reserved.multipliers - budget.chip.multipliers
+    for most in (narrow_multipliers, lambda config: config.shape.array_multipliers):
+        for index, config in enumerate(engines):
+            more = max(0, min(lacking, most(config) - config.soft))
+            engines[index], lacking = replace(config, soft=config.soft + more), lacking - more
+    return tuple(engines)
+
+
+def off_chip(shapes: Sequence[Shape], needs: Needs, budget: Budget, scale_bits: int) -> Iterator[Engines]:
     """Ways to share the block RAMs between weights and maps. Maps take what is left, up to twice their needs."""
     for weight_words in _WEIGHT_DEPTHS:
-        least = replace(needs, map_words=1, weight_words=weight_words, scale_words=1, rows=1, index_bits=0)
-        config = replace(on_chip(shape, least, budget, scale_bits), table_depth=_PAGED_TABLE, off_chip=True)
-        if not fits(config, budget):
+        least = replace(needs, map_words=1, weight_words=weight_words, scale_words=1, index_bits=0)
+        engines = [sized(shape, least, budget, scale_bits) for shape in shapes]
+        engines = list(seated([replace(config, table_depth=_PAGED_TABLE, off_chip=True) for config in engines]))
+        if not fits(tuple(engines), budget):
             return
-        blocks = config.maps.blocks + budget.chip.block_rams - on_board(config, budget).block_rams
-        columns = [Tiling(shape.word.size, 1, *ram).columns for ram in budget.ram_shapes]
+        first = engines[0]
+        blocks = first.maps.blocks + (budget.chip.block_rams - on_board(engines, budget).block_rams) // len(engines)
+        columns = [Tiling(first.maps.width, 1, *ram).columns for ram in budget.ram_shapes]
         depths = (blocks // count * ram[1] for count, ram in zip(columns, budget.ram_shapes, strict=True))
         for depth in sorted({min(depth, 2 * needs.map_words) for depth in depths if depth}, reverse=True):
-            sized = replace(config, map_depth=config.tiling(shape.word.size, depth).depth)
-            if fits(sized := replace(sized, index_bits=sized.address_bits + 1), budget):
-                yield sized
+            one = replace(first, map_depth=first.tiling(first.maps.width, depth).depth)
+            grown = tuple(replace(each, map_depth=one.map_depth, index_bits=one.address_bits + 1) for each in engines)
+            if fits(grown, budget):
+                yield grown
                 break

@@ -1,30 +1,22 @@
-"""Does in stages what cannot be cut into small enough pieces: large max pools and awkward reshapes."""
+"""Does in steps what cannot be cut into small enough pieces: large max pools and awkward reshapes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil, isqrt, prod
 
-from convloom.hw.config import Shape
 from convloom.model.graph import Window
 
-from .lowering import Lowered
 from .operations import Kernel, Load, Map, Mode, Operation, Store
-from .schedule import operations_for
 from .stretches import Stretches
 
 
-def in_stages(lowered: Lowered, shape: Shape, room: int) -> Iterator[Operation]:
-    """The model's operations, in forms whose smallest pieces take at most `room` words."""
-    operations = operations_for(lowered, shape)
-    load = operations[0]
-    assert isinstance(load, Load)
-    if Stretches([load], shape.m).grain_words([load]) > room:  # the port packs only whole rows
-        operations = operations_for(lowered, shape, packed=False)
+def in_steps(operations: Sequence[Operation], m: int, room: int) -> Iterator[Operation]:
+    """The operations, in forms whose smallest pieces take at most `room` words."""
     for before, operation in zip((None, *operations), operations, strict=False):
         if isinstance(operation, Kernel):
             yield from _pool(operation, room)
         elif isinstance(operation, Load) and isinstance(before, Store):
-            yield from _reshape(before, operation, shape.m, room)
+            yield from _reshape(before, operation, m, room)
         else:
             yield operation
 
@@ -51,7 +43,7 @@ def _pool(kernel: Kernel, room: int) -> list[Kernel]:
 
 
 def _pool_axis(taps: int, stride: int, results: int) -> tuple[int, int, int, int, int]:
-    """The taps and the stride of the first stage and of the second, and the pixels between them."""
+    """The taps and the stride of the first step and of the second, and the pixels between them."""
     stride *= results > 1
     step = max(step for step in range(1, isqrt(taps) + 1) if stride % step == 0)
     outer = ceil(taps / (step + 1))

@@ -1,73 +1,81 @@
 """Turns each piece into the rows that fetch, compute and store it, with the places that they read and write."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import cycle
-from math import prod
 
 from convloom.hw.config import ROWS
 from convloom.hw.filling import beats_of
-from convloom.hw.table import Into
+from convloom.hw.table import LOOKUP_WORDS, Into, buffers
 
+from .assignment import Owner
 from .operations import Box, Kernel, Load, Map, Move, Store
 from .pieces import Piece, Split, whole_piece
 from .residency import Residency
-from .schedule import Job
+from .schedule import Job, Layout, Place, Task
 from .stretches import Stretches
-from .tiles import scale_chunks, tile, weight_counts
+from .tiles import scale_chunks, tile, weight_words
 from .transfers import Packing, Unpacking
 
-Place = tuple[Hashable, range]
-MEMORY = "memory"
-# Ports that only one unit may use at a time, as places to write.
-_WRITE_PORT, _READ_PORT, _READER = ((name, range(1)) for name in ("write port", "read port", "reader"))
-
-
-@dataclass(frozen=True)
-class Task:
-    """Jobs that start one after the other: just one, but for a reshape's STORE and LOAD."""
-
-    jobs: tuple[Job, ...]
-    reads: tuple[Place, ...]
-    writes: tuple[Place, ...]
+_MEMORY = "memory"
 
 
 @dataclass(frozen=True)
 class Block:
-    """Weights or scales in memory: these ranges of a kernel's groups, and for weights of its inputs and taps."""
+    """Constants in memory: these ranges of a kernel's groups, and for weights of its inputs and taps."""
 
+    engine: int
     kernel: Kernel
     into: Into
     ranges: tuple[range, ...]
 
 
-@dataclass
-class Tasks:
-    """In an order that is right if each waits for the one before. What may overlap is found from their places."""
+class Tasks(Layout):
+    """The layout of parts of models that stream through off-chip memory, each part on one engine.
 
-    residency: Residency
-    tasks: list[Task] = field(default_factory=list)
-    addresses: dict[Map, int] = field(default_factory=dict)  # of each piece of a map, in the map buffer
-    constants: dict[Kernel, tuple[int, int]] = field(default_factory=dict)  # where a piece finds weights and scales
-    blocks: dict[Block, int] = field(default_factory=dict)  # in beats of memory
+    The memory holds the maps that parts share, then each engine's own maps, then the `blocks` of constants.
+    """
 
-    def __post_init__(self) -> None:
-        self.config, self.m = self.residency.config, self.residency.config.shape.m
-        self.staying, self.gaps = self.residency.on_chip[0].addresses, self.residency.on_chip[1]
-        self.first_block = self.end = self.residency.off_chip.words * beats_of(self.config.maps)
-        self.held: dict[Into, tuple[Block, range]] = {}
-        operations = iter(self.residency.operations)
+    def __init__(self, parts: Sequence[tuple[Owner, Residency]]) -> None:
+        super().__init__()
+        self.parts, self.m, self.beats = parts, parts[0][1].config.shape.m, beats_of(parts[0][1].config.maps)
+        self.blocks: dict[Block, int] = {}  # in beats of memory
+        self.held: dict[Hashable, tuple[Block, range]] = {}
+        self.far: dict[Map, int] = {}  # in words of memory
+        words = 0
+        for item in dict.fromkeys(item for _, part in parts for one in part.given for item in one.maps):
+            if item in parts[0][1].shared:
+                self.far[item], words = words, words + item.words(self.m)
+        for engine in sorted({owner.engine for owner, _ in parts}):
+            own = [part.off_chip for owner, part in parts if owner.engine == engine]
+            self.far |= {item: words + start for placement in own for item, start in placement.addresses.items()}
+            words += max(placement.words for placement in own)
+        self.first_block = self.end = words * self.beats
+        for owner, part in parts:
+            self._part(owner, part)
+
+    def _part(self, owner: Owner, part: Residency) -> None:
+        self.owner, self.config, self.staying, gaps = owner, part.config, part.on_chip[0].addresses, part.on_chip[1]
+        operations = iter(part.operations)
         for operation in operations:
             if isinstance(operation, Kernel):
-                self._kernel(*self.residency.splits[operation], self.gaps[operation], self.residency.height(operation))
+                self._kernel(*part.splits[operation], gaps[operation], part.height(operation))
             else:
                 looped = [next(operations)] if isinstance(operation, Store) and operation.looped else []
-                self._ports([operation, *looped], self.gaps[operation])  # type: ignore[list-item]
+                self._ports([operation, *looped], gaps[operation])  # type: ignore[list-item]
+
+    def _own(self, space: Hashable, span: range = range(1)) -> Place:
+        return (self.owner.engine, space), span
+
+    def _add(self, jobs: Sequence[Job], reads: Sequence[Place], writes: Sequence[Place]) -> None:
+        """Only MOVEs may overtake: sums wait in the FIFO, and pieces are staggered for this order."""
+        in_turn = () if isinstance(jobs[0], Move) else (self.owner.engine,)
+        self.tasks.append(Task(tuple(jobs), self.owner, tuple(reads), tuple(writes), in_turn))
 
     def _view(self, item: Map, box: Box, address: int) -> tuple[Map, Place]:
         view = item.part(box, self.m)
         self.addresses[view] = address
-        return view, (Into.MAPS, range(address, address + box.words))
+        return view, self._own(Into.MAPS, range(address, address + box.words))
 
     def _resident(self, item: Map, box: Box, *, whole_rows: bool = True) -> tuple[Map, Place]:
         """The box where it lies; with `whole_rows` it grows to whole groups, so that its words are consecutive."""
@@ -76,31 +84,29 @@ class Tasks:
         return self._view(item, box, self.staying[item.home] + item.offset(box))
 
     def _move(self, name: str, item: Map, box: Box, place: Place, *, write: bool) -> None:
-        beats = beats_of(self.config.maps)
-        start = (self.residency.off_chip.addresses[item.home] + item.offset(box)) * beats
+        beats = self.beats
+        start = (self.far[item.home] + item.offset(box)) * beats
         loops = [(len(box.groups), item.pixels * beats), (len(box.rows), box.width * beats)]
         run = len(box.columns) * beats
         for index in (1, 0):  # runs that touch are one run
             if loops[index][1] == run:
                 run, loops[index] = run * loops[index][0], (1, 0)
         move = Move(name, Into.MAPS, place[1].start, box.words, start, run, loops[0], loops[1], write=write)
-        far = (MEMORY, range(start, move.end))
-        reads, writes = ((place,), (far, _READ_PORT)) if write else ((far,), (place, _WRITE_PORT))
-        self.tasks.append(Task((move,), reads, writes))
+        far = (_MEMORY, range(start, move.end))
+        self._add([move], *(([place], [far]) if write else ([far], [place])))
 
-    def _hold(self, block: Block, words: int) -> Place:
+    def _hold(self, kernel: Kernel, into: Into, ranges: tuple[range, ...], words: int) -> Place:
         """Fetches the block into its buffer, which is used as a ring, unless it was the last to come."""
-        tiling = getattr(self.config, block.into.name.lower())
-        last, place = self.held.get(block.into, (None, range(0)))
+        block, tiling = Block(self.owner.engine, kernel, into, ranges), buffers(self.config)[into]
+        last, place = self.held.get(self._own(into), (None, range(0)))
         if block != last:
             start = place.stop if place.stop + words <= tiling.depth else 0
             place, beats = range(start, start + words), words * beats_of(tiling)
             if block not in self.blocks:
                 self.blocks[block], self.end = self.end, self.end + beats
-            move = Move(block.kernel.name, block.into, start, words, self.blocks[block], beats)
-            self.tasks.append(Task((move,), (), ((block.into, place),)))
-            self.held[block.into] = block, place
-        return block.into, place
+            self._add([Move(kernel.name, into, start, words, self.blocks[block], beats)], [], [self._own(into, place)])
+            self.held[self._own(into)] = block, place
+        return self._own(into, place)
 
     def _kernel(self, kernel: Kernel, split: Split, gap: range, upright: int | None) -> None:
         shape, whole = self.config.shape, whole_piece(kernel, self.m)
@@ -114,13 +120,12 @@ class Tasks:
             resume = any(part.start for part in piece.terms)
             suspend = any(part.stop < full.stop for part, full in zip(piece.terms, whole.terms, strict=True))
             ranges, per_channel = piece.weights(kernel), len(kernel.scales.m) > 1
-            weights = self._hold(
-                Block(kernel, Into.WEIGHTS, ranges), prod(map(len, ranges)) * weight_counts(kernel, shape)[1]
-            )
-            scales = self._hold(
-                Block(kernel, Into.SCALES, (piece.groups if per_channel else range(1),)),
-                len(piece.groups) * scale_chunks(kernel, shape) if per_channel else 1,
-            )
+            groups, chunks = (piece.groups, scale_chunks(kernel, shape)) if per_channel else (range(1), 1)
+            constants = [
+                self._hold(kernel, Into.WEIGHTS, ranges, weight_words(kernel, shape, map(len, ranges))),
+                self._hold(kernel, Into.SCALES, (groups,), len(groups) * chunks),
+                *([] if kernel.lookup is None else [self._hold(kernel, Into.LOOKUPS, (range(1),), LOOKUP_WORDS)]),
+            ]
             if (box := piece.source(kernel)) != held:
                 held, slot = box, next(source_slots)
                 for number, source in enumerate(fetched):
@@ -137,13 +142,13 @@ class Tasks:
             sources = tuple(views[source][0] for source in kernel.sources)
             part = replace(_local(kernel, piece, sources, target), resume=resume, suspend=suspend)
             part = replace(part, macs=0) if index else part
-            self.constants[part] = weights[1].start, scales[1].start
+            self.constants[part] = {
+                into: span.start for into, (_, span) in zip(list(Into)[1:], constants, strict=False)
+            }
             # Partial sums come back in the order in which they left, so all their pieces get one form of tile.
             height = (ROWS if kernel.pooled else min(ROWS, len(piece.rows))) if resume or suspend else upright
-            reads = (weights, scales, *(place for _, place in views.values()))
-            self.tasks.append(
-                Task((tile(part, shape, self.config.reuse.depth, height=height),), reads, (written, _READER))
-            )
+            reads = [*constants, *(place for _, place in views.values())]
+            self._add([tile(part, shape, self.config.reuse.depth, height=height)], reads, [written])
             if spilled and not suspend:
                 self._move(kernel.name, kernel.target, box, written, write=True)
 
@@ -165,16 +170,15 @@ class Tasks:
                 span = None if operation in moved else box.columns
                 if isinstance(operation, Load):
                     jobs.append(Packing(replace(operation, target=view, span=span), self.m))
-                    writes += [place, _WRITE_PORT]
+                    writes.append(place)
                     spill = (item, box, place) if operation in moved else None
                 else:
                     if operation in moved:
                         self._move(operation.name, item, box, place, write=False)
-                    more = boxes is not stretches[-1]
+                    more = operation.more or boxes is not stretches[-1]
                     jobs.append(Unpacking(replace(operation, source=view, span=span, more=more), self.m))
                     reads.append(place)
-                    writes += [_READ_PORT, _READER]
-            self.tasks.append(Task(tuple(jobs), tuple(reads), tuple(writes)))
+            self._add(jobs, reads, writes)
             if spill:
                 self._move(operations[0].name, *spill, write=True)
 

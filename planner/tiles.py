@@ -1,9 +1,9 @@
 """Lays a kernel on the array: the tile's form, how the reuse buffer is fed, and the loops that follow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import ceil
+from math import ceil, prod
 
 from convloom.hw.config import ROWS, Shape
 from convloom.hw.loops import Walk
@@ -152,6 +152,8 @@ class Tiled:
         taps = rows * columns * slices
         weights = {"group": inputs * taps * (outputs > 1), "input": taps, "slice": 1}
         weights |= {"kx": self.x.weight_step * slices, "ky": self.y.weight_step * slices}
+        if not self.kernel.packed:
+            weights = {loop: step * self.shape.weight_lanes for loop, step in weights.items()}
         return Walk(self.counts, {"position": {"start": self.lags[0], **self.feed.positions}, "weights": weights})
 
     @cached_property
@@ -188,6 +190,16 @@ class Tiled:
         )
 
     @property
+    def reads(self) -> int:
+        """A fused ADD reads a word for each that drains."""
+        return len(self.read) + (len(self.drain) // self.drain.counts["chunk"] if self.kernel.residual else 0)
+
+    @property
+    def bounds(self) -> dict[str, int]:
+        """The cycles that each part of the engine is busy."""
+        return {"array": len(self.step), "requantizers": len(self.drain), "buffer reads": self.reads}
+
+    @property
     def writes(self) -> int:
         shrink = 2 if self.kernel.pooled else 1
         return self.counts["group"] * ceil(len(self.x.results) / shrink) * ceil(len(self.y.results) / shrink)
@@ -218,7 +230,7 @@ class Tiled:
             wait += max(0, self.feed.positions.get(loop, 0) * reads - spacing) * repeats
             busy += spacing * repeats
             spacing *= self.counts[loop]
-        return wait + busy + self.period
+        return max(wait + busy + self.period, self.reads if self.kernel.residual else 0)
 
 
 def weight_counts(kernel: Kernel, shape: Shape) -> tuple[int, int]:
@@ -230,13 +242,27 @@ def weight_counts(kernel: Kernel, shape: Shape) -> tuple[int, int]:
 
 
 def scale_chunks(kernel: Kernel, shape: Shape) -> int:
-    return ceil(kernel.target.used_lanes(shape.m) / shape.q)
+    return max(shape.turns, ceil(kernel.target.used_lanes(shape.m) / shape.q))
 
 
-def tile(kernel: Kernel, shape: Shape, reuse_depth: int, rows: range | None = None, height: int | None = None) -> Tiled:
-    """The quickest way to compute the kernel, or these of its rows; or the one with tiles of that `height`."""
+def weight_words(kernel: Kernel, shape: Shape, counts: Iterable[int] | None = None) -> int:
+    """Of all its weights, or of that many of its groups, input groups, rows and columns."""
+    inputs, slices = weight_counts(kernel, shape)
+    groups = kernel.target.groups(shape.m) if len(kernel.weights) > 1 else 1
+    steps = prod((groups, inputs, *kernel.weights.shape[1:3]) if counts is None else counts) * slices
+    return ceil(steps / shape.weight_lanes) if kernel.packed else steps
+
+
+def scale_words(kernel: Kernel, shape: Shape) -> int:
+    return kernel.target.groups(shape.m) * scale_chunks(kernel, shape) if len(kernel.scales.m) > 1 else 1
+
+
+def tile(
+    kernel: Kernel, shape: Shape, reuse_depth: int, area: tuple[range, range] | None = None, height: int | None = None
+) -> Tiled:
+    """The quickest way to compute the kernel, or an area of it; or the one with tiles of that `height`."""
     window, (_, width), (_, source_width) = kernel.window, kernel.size, kernel.source_size
-    area = kernel.area or (range(kernel.size[0]), range(width))
+    area = area or kernel.area or (range(kernel.size[0]), range(width))
     _, weight_rows, weight_columns, _ = kernel.weights.shape
     target_width = ceil(width / 2) if kernel.pooled else width
     steps = (source_width, target_width, weight_columns * (weight_rows > 1)), (1, 1, int(weight_columns > 1))
@@ -244,7 +270,7 @@ def tile(kernel: Kernel, shape: Shape, reuse_depth: int, rows: range | None = No
         Axis(*values, *step)
         for *values, step in zip(
             kernel.source_size,
-            (rows or area[0], area[1]),
+            area,
             *(window.size, window.stride, window.padding, window.dilation),
             steps,
             strict=True,

@@ -11,7 +11,9 @@ from networks import random_network, run_micro
 from convloom.hw.config import EngineConfig, Shape
 from convloom.model.errors import ConvloomError
 from convloom.model.tflite_reader import read_tflite
+from convloom.planner.assignment import Strategy, assign, layers_of
 from convloom.planner.design import Design
+from convloom.planner.resident import Resident
 from convloom.planning import plan
 from convloom.simulation import simulate
 
@@ -39,7 +41,7 @@ def off_chip(x, m, c, q, memory_mhz, **changes):
     """A Design whose buffers are so small that small networks are cut in every way."""
     depths = {"map_depth": 512, "weight_depth": 256, "scale_depth": 64, "table_depth": 128, "reuse_depth": 64}
     config = engine(x, m, c, q, **depths | changes, sum_bits=29, off_chip=True)
-    return Design(BOARD, config, 100.0, memory_mhz=memory_mhz, memory_bytes=2**25)
+    return Design(BOARD, (config,), 100.0, memory_mhz=memory_mhz, memory_bytes=2**25)
 
 
 # The engine's clock may change without another compilation.
@@ -48,8 +50,14 @@ OFF_CHIP = {"1,4,2,4": off_chip(1, 4, 2, 4, 100.0), "2,16,4,2": off_chip(2, 16, 
 
 def plan_on(hardware, model):
     """For a Design, or for an engine without off-chip memory."""
-    design = hardware if isinstance(hardware, Design) else Design(BOARD, hardware, 100.0)
+    design = hardware if isinstance(hardware, Design) else Design(BOARD, (hardware,), 100.0)
     return plan(read_tflite(model, "test"), design=design)
+
+
+def laid_out(config, lowered):
+    """On one engine, whether or not it fits."""
+    zeros = (0,) * len(layers_of(lowered))
+    return Resident(assign((lowered,), [config.shape], Strategy(0, zeros, zeros)), [config], room=0)
 
 
 def fitting_network(rng, *configs):
@@ -73,14 +81,12 @@ def check(planned, model, x, **options):
     """Simulates, and holds every layer to the numpy model, the output to tflite-micro, and cycles to the prediction."""
     result = simulate(planned, x, **options)
     assert not result.mismatches, str(result.mismatches[0])
-    if planned.design.engine.scale_bits == 31:
+    if planned.design.scale_bits == 31:
         np.testing.assert_array_equal(result.outputs, run_micro(model, x)[0].reshape(result.outputs.shape))
     if options.get("stall_seed") is None:
-        prediction = planned.model.prediction
+        predicted = [planned.model.predicted_cycles, planned.compiled.prediction.interval]
         tolerance = OFF_CHIP_TOLERANCE if planned.design.memory else TOLERANCE
-        np.testing.assert_allclose(
-            [prediction.cycles, prediction.interval], [result.cycles, result.interval], tolerance
-        )
+        np.testing.assert_allclose(predicted, [result.cycles, result.interval], tolerance)
     return result
 
 

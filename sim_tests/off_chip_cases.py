@@ -41,6 +41,7 @@ _CASES = {
     "only a reshape": ((31, 29, 3), lambda net: net.reshape((-1, 3))),
     "many layers": ((4, 5, 3), lambda net: reduce(lambda net, _: net.conv(3, 2), range(40), net)),
     "one layer": ((8, 9, 3), lambda net: net.conv(8, 5)),
+    "one small layer": ((3, 4, 3), lambda net: net.conv(4, 2)),
     # No piece of whole tiles, whole windows or whole lines would fit.
     "huge stride": ((3, 600, 5), lambda net: net.depthwise(1).conv(3, (1, 2), (1, 290))),
     "global max pool": ((25, 24, 5), lambda net: net.max_pool((25, 24))),
@@ -59,18 +60,18 @@ def network(name, rng):
 
 def paths(model):
     """What a compiled model does."""
-    schedule, config = model.schedule, model.design.engine
-    residency = schedule.tasks.residency
+    schedule, (config,) = model.schedule, model.design.engines
+    ((_, residency),), (pages,), (rows,) = schedule.layout.parts, schedule.pages, schedule.rows
     far = residency.off_chip.addresses
     yield from _kernel_paths(residency, far)
     yield from _port_paths(residency.operations, far)
-    if len(schedule.pages) == 1:
+    if len(pages) == 1:
         yield "one page"
     else:  # an odd number of pages is made even by halving the second
-        beats = sum(schedule.rows[index].beats(config) for page in schedule.pages[1:3] for index in page)
-        halved = len(schedule.pages) > 2 and beats - table_of(config).move_beats <= config.table.depth // 2
+        beats = sum(rows[index].beats(config) for page in pages[1:3] for index in page)
+        halved = len(pages) > 2 and beats - table_of(config).move_beats <= config.table.depth // 2
         yield "odd pages" if halved else "even pages"
-    if len({operation.name for operation in residency.operations}) > len(schedule.entries):
+    if len({operation.name for operation in residency.operations}) > len(schedule.entries[0]):
         yield "more layers than counters"
     if any(0 <= far[a] - far[b] < b.words(config.shape.m) for a, b in combinations(far, 2)):
         yield "memory reused"

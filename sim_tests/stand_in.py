@@ -47,9 +47,10 @@ class StandIn(wiring.Component):
             self.o.payload.data.eq(multiplier.p),
             self.o.payload.last.eq(beat == BEATS - 1),
             self.trace.valid.eq(self.o.valid & self.o.ready),
-            self.trace.payload.row.eq(total),
-            self.trace.payload.address.eq(beat),
-            self.trace.payload.word.eq(multiplier.p.replicate(3)),
+            self.trace.payload[0].row.index.eq(total),
+            self.trace.payload[0].row.valid.eq(1),
+            self.trace.payload[0].address.eq(beat),
+            self.trace.payload[0].word.eq(multiplier.p.replicate(3)),
         ]
         m.d.sync += [age.eq(age << 1), self.counter.eq(total + self.counter_index)]
         with m.If(weights.write):

@@ -35,7 +35,8 @@ def files(tmp_path, monkeypatch):
         ("plan --board ulx3s-25f --shape 2,5,1", "M must be"),
         ("plan --board ulx3s-25f --shape 0,4,2", "X must be"),
         ("plan --board ulx3s-25f --shape 4,16,4", "multipliers"),
-        ("plan --board ulx3s-25f --engines 2", "one engine, not 2"),
+        ("plan --board ulx3s-25f --engines 9", "from 1 to 8, not 9"),
+        ("plan --board ulx3s-25f --engines 8", "work for at most"),
         ("plan --board ulx3s-25f --objective area", "latency or throughput"),
         ("plan --board ulx3s-25f --scale-bits 16", "--scale-bits must be"),
         ("plan --design design --shape 1,4,2", "are fixed"),
@@ -62,8 +63,8 @@ def test_a_bad_command_is_refused(arguments, cause):
 
 def test_an_unsupported_operator_is_named(rng):
     file = parse(Network(rng, (4,)).dense(4).dense(4).to_bytes())
-    file.operators[1].kind = "GELU"
-    assert "GELU, layer 1" in refusal("sim", save(Path("gelu.tflite"), write_tflite(file)), *SMALL)
+    file.operators[1].kind = "COS"
+    assert "COS, layer 1" in refusal("sim", save(Path("cos.tflite"), write_tflite(file)), *SMALL)
 
 
 def test_a_model_too_large_for_the_board_is_refused(rng):

@@ -5,10 +5,9 @@ from itertools import product
 
 import numpy as np
 import pytest
-from harness import check, engine, plan_on, random_inputs
+from harness import check, engine, laid_out, plan_on, random_inputs
 from networks import Network, redraw, run_micro
 
-from convloom.hw.config import Shape
 from convloom.model import golden
 from convloom.model.errors import ConvloomError
 from convloom.model.load import load_model
@@ -17,7 +16,6 @@ from convloom.model.tflite_reader import read_tflite
 from convloom.model.tflite_writer import write_tflite
 from convloom.planner.lowering import lower
 from convloom.planner.operations import Kernel
-from convloom.planner.schedule import schedule
 
 ENGINE = engine(1, 4, 1, 1, reuse_depth=64)
 VALUES = np.arange(-128, 128)
@@ -71,11 +69,11 @@ def test_ordinary_scales_take_one_kernel(scale_bits, rng):
 @pytest.mark.parametrize("kind", ["SUB", "MUL"])
 def test_a_design_takes_any_constants_and_scales(kind, rng):
     models = [every_pair(rng, kind, False, scales) for scales in [*ROUND, (0.013, 0.047, 0.031)]]
-    schedules = [schedule(lowered(model), Shape(2, 8, 4, 2), 512) for model in models]
-    assert {len(item.kernels) for item in schedules} == ({1, 2} if kind == "SUB" else {1})
-    for planned, retrained in product(schedules, repeat=2):
-        reserved = planned.needs(retrained=True)
-        assert reserved | retrained.needs() == reserved
+    layouts = [laid_out(engine(2, 8, 4, 2), lowered(model)) for model in models]
+    assert {len(item.kernels(0)) for item in layouts} == ({1, 2} if kind == "SUB" else {1})
+    for planned, retrained in product(layouts, repeat=2):
+        reserved = planned.needs(0, retrained=True)
+        assert reserved | retrained.needs(0) == reserved
 
 
 @pytest.mark.parametrize(("kind", "constant_first"), FORMS[1:5])
@@ -85,7 +83,7 @@ def test_engine_is_exact_on_ties(kind, constant_first, rng):
     small = {"values": np.arange(-5, 6), "constant_zero_point": 0, "constant_scale": 0.5 if kind == "MUL" else constant}
     net.with_constant(kind, constant_first=constant_first, scale=output, zero_point=-3, **small)
     planned = plan_on(ENGINE, net.to_bytes())
-    assert len(planned.model.schedule.kernels) == (1 if kind == "MUL" else 2)
+    assert len(planned.model.schedule.layout.constants) == (1 if kind == "MUL" else 2)
     check(planned, net.to_bytes(), VALUES.repeat(11).reshape(1, 16, 16, 11).astype(np.int8))
 
 
@@ -102,7 +100,7 @@ def test_engine_runs_every_form(scale_bits, rng):
 
 def test_first_convolution_is_packed_behind_input_scaling(rng):
     model = Network(rng, (8, 8, 3)).with_constant("MUL").with_constant("ADD").conv(4).softmax().to_bytes()
-    load, convolution, _ = schedule(lowered(model), Shape(2, 16, 4, 2), 512).operations
+    load, convolution, _ = (step.operation for step in laid_out(engine(2, 16, 4, 2), lowered(model)).steps)
     assert load.cut and convolution.window.size == (3, 1)
 
 

@@ -27,7 +27,7 @@ def inputs(rng):
 
 def run(executable, inputs, program=None, **options):
     program = program_for(WEIGHTS) if program is None else program
-    return run_core(executable, program, inputs, word_bytes=WORD_BYTES, counters=3, patience=10, **options)
+    return run_core(executable, program, inputs, word_bytes=WORD_BYTES, counters=range(3), patience=10, **options)
 
 
 @pytest.mark.parametrize("stall_seed", [None, 0, 1])

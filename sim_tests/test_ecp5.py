@@ -94,7 +94,7 @@ def test_models_agree_with_what_yosys_maps(tmp_path):
 def test_a_core_runs_on_the_models(rng):
     weights, inputs = rng.integers(0, 2**16, BEATS), rng.integers(0, 2**32, (8, BEATS), np.uint32)
     executable = compile_bench(StandIn, CORE_BENCH, key=StandIn.key, platform=ModelledEcp5(), backend="cxxrtl")
-    result = run_core(executable, program_for(weights), inputs, word_bytes=WORD_BYTES, counters=0, patience=10)
+    result = run_core(executable, program_for(weights), inputs, word_bytes=WORD_BYTES, patience=10)
     np.testing.assert_array_equal(result.outputs, expected_outputs(weights, inputs))
 
 

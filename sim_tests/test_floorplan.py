@@ -1,6 +1,6 @@
 """Placing the hard blocks."""
 
-import json
+from copy import deepcopy
 from itertools import pairwise
 
 from convloom.boards.floorplan import place_hard_blocks
@@ -21,12 +21,13 @@ def netlist(kinds, rng):
         }
         for index in rng.permutation(len(chain)).tolist()
     }
-    return json.dumps({"modules": {"top": {"cells": cells}}})
+    return {"cells": cells}
 
 
 def test_blocks_that_soft_logic_joins_become_neighbours(rng):
     kinds = ["RAM"] * 9 + ["MUL"] * 3
-    cells = json.loads(place_hard_blocks(netlist(kinds, rng), SITES, seed=1))["modules"]["top"]["cells"]
+    place_hard_blocks(module := netlist(kinds, rng), SITES, seed=1)
+    cells = module["cells"]
     sites = [cells[f"cell{3 * index}"]["attributes"]["BEL"] for index in range(len(kinds))]
     assert len(set(sites)) == len(kinds)
     assert all(site in SITES[kind] for site, kind in zip(sites, kinds, strict=True))
@@ -36,5 +37,6 @@ def test_blocks_that_soft_logic_joins_become_neighbours(rng):
 
 
 def test_too_many_blocks_are_left_for_nextpnr_to_refuse(rng):
-    text = netlist(["RAM"] * 13, rng)
-    assert place_hard_blocks(text, SITES, seed=1) == text
+    before = netlist(["RAM"] * 13, rng)
+    place_hard_blocks(after := deepcopy(before), SITES, seed=1)
+    assert after == before

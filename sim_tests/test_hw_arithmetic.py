@@ -35,7 +35,14 @@ def test_mac_array_sums_tiles_back_to_back(shape, depthwise, rng):
     expected = (products * valid[:, None, None]).reshape(tiles, period, -1).sum(axis=1)
 
     chunk = np.arange(cycles) % chunks
-    drive = {"step.valid": valid, "step.last": last, "depthwise": depthwise, "pixels": pixels, "weights": weights}
+    drive = {
+        "step.valid": valid,
+        "step.last": last,
+        "depthwise": depthwise,
+        "narrow": not depthwise,
+        "pixels": pixels,
+        "weights": weights,
+    }
     drive |= {"chunk": late(chunk, period), "shift": late(chunk == chunks - 1, period)}
     record = run_block(MacArray(shape, 28), cycles + period + MacArray.latency(shape), drive, ["sums"])
     assert_array_equal(record["sums"][-cycles:].reshape(tiles, -1), expected)

@@ -150,11 +150,12 @@ def test_write_back_gathers_and_pools_words(config, run, rate, rng):
     drive = {f"destination.payload.{name}": timed(values) for name, values in fields.items()}
     results = [int.from_bytes(part.tobytes(), "little") for part in words.astype("i1").reshape(-1, shape.q)]
     drive |= {"destination.valid": timed(1), "results": late(timed(results), WriteBack.lead)}
-    record = run_block(WriteBack(config), cycles, drive, ["o.valid", "o.payload.address", "o.payload.word", "claim"])
+    record = run_block(WriteBack(config), cycles, drive, ["o.valid", "o.payload.address", "o.payload.word", "claims"])
 
     moved, kept = transfers(record, "o"), ~skip[:, 0]
     ends = times.reshape(writes, -1)[:, -1]
     assert_array_equal(moved, ends[kept] + WriteBack.latency)
     assert_array_equal(record["o.payload.address"][moved], np.flatnonzero(kept) + 7)
     assert_array_equal(record["o.payload.word"][moved], np.where(skip[..., None], -128, words).max(axis=1)[kept])
-    assert record["claim"][moved - Packer.latency].all()
+    assert record["claims"][moved - WriteBack.warning].all()
+    assert WriteBack.warning == Packer.latency + 1

@@ -7,7 +7,6 @@ import pytest
 from harness import late, memory, pulses, run_block, sender, small_engine, transfers
 from numpy.testing import assert_array_equal
 
-from convloom.hw.buffer import Tiling
 from convloom.hw.bursts import Bursts
 from convloom.hw.dma import Dma
 from convloom.hw.filling import beats_of
@@ -17,9 +16,9 @@ from convloom.hw.map_buffer import MapBuffer
 from convloom.hw.memory_port import MAX_BURST
 from convloom.hw.partial_sums import PartialSums
 from convloom.hw.ports import Status
-from convloom.hw.table import Into, table_of
+from convloom.hw.table import Into, buffers, table_of
 
-CONFIGS = {str(shape): small_engine(*shape, off_chip=True) for shape in [(1, 4, 1, 1), (1, 16, 2, 2)]}
+CONFIGS = {str(shape): small_engine(*shape, off_chip=True, lookup_depth=256) for shape in [(1, 4, 1, 1), (1, 16, 2, 2)]}
 on_every_engine = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 NARROW, WIDE = CONFIGS.values()
 READ_LATENCY = 5
@@ -67,7 +66,7 @@ def test_bursts_cover_each_run_twice(start, run, rate, rng):
 
 @on_every_engine
 @pytest.mark.parametrize("stalled", [False, True])
-@pytest.mark.parametrize("into", Into)
+@pytest.mark.parametrize("into", buffers(NARROW))
 def test_dma_fills_a_buffer(config, into, stalled, rng):
     name, words, address = into.name.lower(), 12, 37
     tiling = getattr(config, name)
@@ -77,14 +76,18 @@ def test_dma_fills_a_buffer(config, into, stalled, rng):
     drive = {"job": move(config, 120, beats.size, into=into, address=address, words=words), "start": pulses(0)}
     drive |= {"pause": pause, "memory.command.ready": 1, **sender("memory.read", beats.ravel(), late(offers, first))}
     watch = ["done", "steal", "memory.read.ready", *command_ports("memory.command"), f"{name}.address", f"{name}.data"]
-    record = run_block(Dma(config, READ_LATENCY), cycles, drive, watch + [f"{to.name.lower()}.write" for to in Into])
+    record = run_block(
+        Dma(config, READ_LATENCY), cycles, drive, watch + [f"{to.name.lower()}.write" for to in buffers(config)]
+    )
 
     assert_array_equal(commanded(record, "memory.command", write=0), 120 + np.arange(beats.size))
     times = np.flatnonzero(record[f"{name}.write"])
     assert_array_equal(record[f"{name}.address"][times], address + np.arange(words))
     lead = 0 if into is Into.MAPS else tiling.lead
     assert record[f"{name}.data"][times + lead].tolist() == [joined(word) % 2**tiling.width for word in beats]
-    assert sum(record[f"{to.name.lower()}.write"].sum() for to in Into) == words and not record["steal"].any()
+    assert (
+        sum(record[f"{to.name.lower()}.write"].sum() for to in buffers(config)) == words and not record["steal"].any()
+    )
     assert_array_equal(np.flatnonzero(record["done"]), times[-1:] + lead - Dma.latency + Dma.last_beat)
     assert into is not Into.MAPS or not pause[times - Dma.latency].any()
     assert stalled or (np.diff(times) == beats_of(tiling)).all()
@@ -162,12 +165,12 @@ def test_loader_writes_blocks_to_memory_before_it_is_ready(rate, rng):
     cycles = round(1.3 * len(body) / rate)
     drive = sender("i", [*body, zlib.crc32(body)], np.ones(cycles, bool))
     drive |= {f"memory.{name}.ready": rng.random(cycles) < rate for name in ("command", "write")}
-    watch = ["i.ready", "status", "table.write", "table.address", *WRITE_PORT, *command_ports("memory.command")]
-    record = run_block(Loader(design_id, {Target.TABLE: Tiling(32, 8, 36, 8)}), cycles, drive, watch)
+    watch = ["i.ready", "status", "o.whole", "o.header", *WRITE_PORT, *command_ports("memory.command")]
+    record = run_block(Loader(design_id, [NARROW]), cycles, drive, watch)
 
     moved = transfers(record, "memory.write")
     assert_array_equal(commanded(record, "memory.command", 1), (addresses[:, None] + np.arange(BLOCK_BEATS)).ravel())
     assert_array_equal(record["memory.write.payload"][moved], blocks.ravel())
-    assert record["table.address"][record["table.write"] == 1].tolist() == [3]
+    assert record["o.header"][record["o.whole"] == 1].tolist() == [*entries[:1, 0], table + 3, *entries[1:, 0]]
     assert np.flatnonzero(record["status"] == Status.READY.value)[0] > moved[-1]
     assert record["i.ready"][1:].all() == (rate == 1)

@@ -88,7 +88,7 @@ def test_counters_count_each_row(rng):
     cycle, read = rng.random((2, 100)) < [[0.8], [0.4]]
     # A row's reads are stored a cycle after its cycles, and none falls on the edge in a real engine.
     read[ends] = False
-    drive = {"cycle": cycle, "read": read, "finish": pulses(*ends), "index": late(range(8), 110)}
+    drive = {"cycle": cycle, "read": read, "keep": 1, "finish": pulses(*ends), "index": late(range(8), 110)}
     drive["row"] = np.repeat(rows, np.diff([-2, *ends]))
     values = run_block(block, 118 + block.latency, drive, ["value"])["value"][-8:].reshape(4, 2)
     expected = np.add.reduceat(np.stack([cycle, read], 1).astype(int), [0, *ends])[:-1]

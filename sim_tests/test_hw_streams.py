@@ -7,9 +7,9 @@ import pytest
 from harness import memory, pulses, run_block, sender, small_engine, transfers
 from numpy.testing import assert_array_equal
 
-from convloom.hw.buffer import Tiling
+from convloom.hw.config import seated
 from convloom.hw.filling import beats_of
-from convloom.hw.loader import Header, Loader, Target
+from convloom.hw.loader import Header, Loader, Target, loaded
 from convloom.hw.packer import Packer
 from convloom.hw.ports import Status
 from convloom.hw.table import table_of
@@ -18,11 +18,8 @@ from convloom.planner.operations import Cut, Load, Map, Store
 from convloom.planner.transfers import Packing, Unpacking
 
 DESIGN_ID = 0xC0FFEE
-TILINGS = {
-    Target.TABLE: Tiling(32, 8, 36, 8),
-    Target.WEIGHTS: Tiling(72, 64, 4, 64),
-    Target.SCALES: Tiling(33, 16, 36, 16),
-}
+ENGINES = seated([small_engine(1, 4, 1, 1), small_engine(1, 4, 4, 2, lookup_depth=256)])
+SETTINGS = 0b111
 
 
 def beats_from(values):
@@ -97,33 +94,34 @@ def test_unpacker_closes_the_gaps(m, pixels, channels, rate, rng):
 
 
 def program(rng):
-    """Its beats, and each buffer's writes."""
-    beats, writes = [DESIGN_ID], {target: [] for target in TILINGS}
-    for target in map(Target, rng.integers(0, 3, 20).tolist()):
-        tiling = TILINGS[target]
-        address, word = int(rng.integers(tiling.depth)), rng.integers(0, 2**32, beats_of(tiling), np.uint32)
-        beats += [Header.const({"target": target, "address": address}).as_bits(), *word]
-        writes[target].append((address, int.from_bytes(word.tobytes(), "little") % 2**tiling.width))
-    body = np.array([*beats, Header.const({"target": Target.END}).as_bits()], "<u4")
-    return np.append(body, zlib.crc32(body)), writes
+    """Its beats, and the header and beats of each word."""
+    places = [(number, *pair) for number, config in enumerate(ENGINES) for pair in loaded(config).items()]
+    entries = []
+    for engine, into, tiling in (places[index] for index in rng.permutation(3 * len(places)) % len(places)):
+        header = Header.const(
+            {"engine": engine, "target": Target[into.name], "address": int(rng.integers(tiling.depth))}
+        )
+        entries.append([header.as_bits(), *rng.integers(0, 2**32, beats_of(tiling)).tolist()])
+    end = Header.const({"target": Target.END, "address": SETTINGS}).as_bits()
+    body = np.array([DESIGN_ID, *np.concatenate(entries), end], "<u4")
+    return np.append(body, zlib.crc32(body)), entries
 
 
 def load(beats, offers):
-    ports = [f"{target.name.lower()}.{port}" for target in TILINGS for port in ("write", "address", "data")]
-    return run_block(Loader(DESIGN_ID, TILINGS), len(offers), sender("i", beats, offers), ["i.ready", "status", *ports])
+    watch = ["i.ready", "status", "settings", "o.beat", "o.valid", "o.whole", "o.header"]
+    return run_block(Loader(DESIGN_ID, ENGINES), len(offers), sender("i", beats, offers), watch)
 
 
 @pytest.mark.parametrize("rate", [1, 0.5])
-def test_loader_writes_each_buffer(rate, rng):
-    beats, writes = program(rng)
-    record = load(beats, rng.random(200) < rate)
+def test_loader_delivers_each_buffers_words(rate, rng):
+    beats, entries = program(rng)
+    record = load(beats, rng.random(3 * len(beats)) < rate)
     assert list(dict.fromkeys(map(Status, record["status"]))) == [Status.EMPTY, Status.LOADING, Status.READY]
     assert record["i.ready"].all()
-    for target, tiling in TILINGS.items():
-        name = target.name.lower()
-        times = np.flatnonzero(record[f"{name}.write"])
-        addresses, words = record[f"{name}.address"][times], record[f"{name}.data"][times + tiling.lead]
-        assert list(zip(addresses.tolist(), words.tolist(), strict=True)) == writes[target]
+    assert set(record["settings"][record["status"] == Status.READY.value]) == {SETTINGS}
+    moved, ends = transfers(record, "o"), np.flatnonzero(record["o.whole"])
+    words = np.split(record["o.beat"][moved], np.searchsorted(moved, ends[:-1]) + 1)
+    assert [[header, *word] for header, word in zip(record["o.header"][ends], words, strict=True)] == entries
 
 
 @pytest.mark.parametrize(("beat", "status"), [(0, Status.FOREIGN), (2, Status.CORRUPT), (-1, Status.CORRUPT)])
@@ -131,8 +129,8 @@ def test_loader_refuses_and_ignores_what_follows(beat, status, rng):
     good, _ = program(rng)
     bad = good.copy()
     bad[beat] ^= 1 << 17
-    record = load(np.concatenate([bad, good]), np.ones(200, bool))
+    record = load(np.concatenate([bad, good]), np.ones(2 * len(good) + 10, bool))
     assert Status(record["status"][-1]) is status
     assert Status.READY.value not in record["status"]
     assert len(transfers(record, "i")) == 2 * len(good)
-    assert status is Status.CORRUPT or not any(record[f"{target.name.lower()}.write"].any() for target in TILINGS)
+    assert status is Status.CORRUPT or not record["o.whole"].any()

@@ -48,7 +48,7 @@ def test_mlperf_model_is_exact_and_fast(name, shared, rng):
     result = check(planned, path_of(shared, name).read_bytes(), x)
     assert result.cycles <= most_cycles
 
-    m, reads = planned.design.engine.shape.m, {layer["name"]: layer["reads"] for layer in result.layers}
+    m, reads = planned.design.word_bytes, {layer["name"]: layer["reads"] for layer in result.layers}
     for layer in planned.model.graph.layers:
         if isinstance(layer, Conv | Depthwise) and (layer.window.size, layer.window.stride) == ((3, 3), (1, 1)):
             height, width, outputs = layer.output.shape
@@ -72,7 +72,7 @@ def test_mobilenet_v2_is_exact_and_takes_at_most_9_ms(shared, rng):
 def test_resnets_design_runs_it_redrawn(board, shared, rng):
     path = path_of(shared, RESNET)
     design = planned_for(path, board).design
-    assert design.engine.off_chip == (board == SMALL_BOARD)
+    assert design.engines[0].off_chip == (board == SMALL_BOARD)
     check_on(design, redraw(path.read_bytes(), rng), rng)
 
 

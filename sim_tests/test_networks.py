@@ -96,7 +96,7 @@ def test_the_core_refuses_a_wrong_program(fault, rng):
     executable = compile_bench(planned.core, CORE_BENCH, key=planned.core_key)
     inputs = planned.model.program.encode(random_inputs(planned, rng))
     with pytest.raises(ConvloomError, match=f"refused .* {fault}"):
-        run_core(executable, beats, inputs, word_bytes=4, counters=0, patience=1000)
+        run_core(executable, beats, inputs, word_bytes=4, patience=1000)
 
 
 def test_a_reset_at_any_time_leaves_nothing_behind(rng):
@@ -106,9 +106,9 @@ def test_a_reset_at_any_time_leaves_nothing_behind(rng):
     plans = [plan_on(config, model) for model in models]
     x = random_inputs(plans[0], rng, 1)
     old, new = (planned.model for planned in plans)
-    ends = len(old.program.beats) + 40 + np.cumsum(old.prediction.rows)
+    ends = [len(old.program.beats) + 40 + span.end for span in old.compiled.prediction.spans.values()]
     cuts = [len(old.program.beats) // 2, ends[0] - 5, ends[0] + 61, ends[1] - 30, ends[-1] - 10]
-    whole = len(new.program.beats) + new.prediction.cycles + 80
+    whole = len(new.program.beats) + new.predicted_cycles + 80
     episodes = [episode for cut in cuts for episode in ((old, cut), (new, whole))]
     starts = np.cumsum([0, *(cycles for _, cycles in episodes)])
 
@@ -128,5 +128,5 @@ def test_a_reset_at_any_time_leaves_nothing_behind(rng):
     moved = transfers(record, "o")
     for start in starts[1::2]:
         beats = record["o.payload.data"][moved[(moved >= start) & (moved < start + whole)]]
-        assert len(beats) == new.program.output_beats
+        assert len(beats) == new.output_beats
         np.testing.assert_array_equal(new.finish(beats[None]), run_micro(models[1], x)[0])

@@ -27,7 +27,7 @@ PATHS = {
 @on_every_design
 def test_the_cases_reach_every_path(design, rng):
     reached = {path for name in NAMES for path in paths(plan_on(design, network(name, rng)).model)}
-    assert reached == PATHS - ({"fused pool"} if design.engine.shape.x % 2 else set())
+    assert reached == PATHS - ({"fused pool"} if design.engines[0].shape.x % 2 else set())
 
 
 @on_every_design

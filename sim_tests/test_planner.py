@@ -1,10 +1,10 @@
 """The planner's passes, without hardware."""
 
-from itertools import combinations, permutations
+from itertools import combinations, pairwise, permutations
 
 import numpy as np
 import pytest
-from harness import BOARD, ENGINES, engine, fitting_network, plan_on, walked
+from harness import BOARD, ENGINES, engine, fitting_network, laid_out, loop_indices, plan_on, walked
 from network_cases import CASES, residual
 from networks import Network, random_network, redraw
 from numpy.testing import assert_array_equal
@@ -12,13 +12,14 @@ from numpy.testing import assert_array_equal
 from convloom.boards.catalog import BOARDS
 from convloom.hw.controller import Controller
 from convloom.hw.datapath import Timing
-from convloom.hw.table import table_of
+from convloom.hw.table import Kind, table_of
 from convloom.model import golden
 from convloom.model.arithmetic import multiply_by_quantized
 from convloom.model.tflite_reader import read_tflite
+from convloom.planner.estimates import least_cycles
 from convloom.planner.lowering import lower
 from convloom.planner.operations import Kernel, Store
-from convloom.planner.search import _bound
+from convloom.planner.strategies import resident_schedule
 from convloom.planner.tiles import Tiled
 from convloom.planning import plan
 
@@ -31,7 +32,8 @@ on_every_engine = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIG
 @pytest.fixture(scope="module")
 def models():
     rng = np.random.default_rng(0)
-    return [build(rng) for build in CASES.values()] + [fitting_network(rng, *ENGINES.values()) for _ in range(20)]
+    drawn = [build(rng) for build in CASES.values()] + [fitting_network(rng, *ENGINES.values()) for _ in range(20)]
+    return [*drawn, Network(rng, (11, 13, 5)).max_pool((1, 7), 1, "SAME").conv(8, 1, (3, 1)).to_bytes()]
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +53,10 @@ def assert_overwrites_only_what_it_has_read(config, jobs, offset):
         targets = walked(table.drain, job.drain, "address") + offset
         reads = strips + (np.arange(len(address)) + 0.5) * count / len(address)
         writes = strips + (np.arange(len(targets)) // job.period + 1) * job.period * count / len(targets)
-        hits = (targets >= 0) & (targets < len(written))
+        index, pixel = loop_indices(table.drain, job.drain), np.arange(len(targets)) % job.period
+        at_end = [index[loop] == job.counts[loop] - 1 for loop in ("tile", "strip")]
+        masked = (job.past[0] * at_end[0] | job.past[1] * at_end[1]) >> pixel // job.drain.counts["chunk"] & 1
+        hits = (targets >= 0) & (targets < len(written)) & (masked == 0)
         np.minimum.at(written, targets[hits], writes[hits])
         assert (written[address[inside]] > reads[inside]).all()
         strips += count
@@ -61,19 +66,20 @@ def assert_overwrites_only_what_it_has_read(config, jobs, offset):
 def test_placement_keeps_live_maps_apart(config, compiled):
     in_place = 0
     for model in compiled[config]:
-        schedule, lives = model.schedule, {}
-        for time, operation in enumerate(schedule.operations):
+        resident, lives = laid_out(config, model.lowered), {}
+        (rows,) = resident_schedule((model.lowered,), resident, (config,)).rows
+        for time, operation in enumerate(row.operation for row in rows):
             looped = getattr(operation, "looped", False)  # such a pair runs at once
             for item in (*operation.sources, *([] if isinstance(operation, Store) else [operation.target])):
                 lives.setdefault(item, []).append(time + (looped and isinstance(operation, Store)))
-        starts = schedule.placement.addresses
+        starts = resident.addresses
         ends = {item: starts[item] + item.words(config.shape.m) for item in lives}
-        assert min(starts.values()) >= 0 and max(ends.values()) <= schedule.placement.words
+        assert min(starts.values()) >= 0 and max(ends.values()) <= resident.needs(0).map_words
         for old, new in combinations(lives, 2):
             if lives[new][0] <= lives[old][-1] and starts[old] < ends[new] and starts[new] < ends[old]:
-                kernel = schedule.operations[lives[old][-1]]
+                kernel = rows[lives[old][-1]].operation
                 assert (kernel.sources, kernel.target) == ((old,), new)
-                jobs = [row.job for row in schedule.rows if row.operation is kernel]
+                jobs = [row.job for row in rows if row.operation is kernel]
                 assert_overwrites_only_what_it_has_read(config, jobs, starts[new] - starts[old])
                 in_place += 1
     assert in_place
@@ -82,7 +88,7 @@ def test_placement_keeps_live_maps_apart(config, compiled):
 @on_every_engine
 def test_the_bound_is_never_above_the_prediction(config, compiled):
     for model in compiled[config]:
-        assert _bound(model.schedule.lowered, config.shape) <= model.prediction.cycles
+        assert least_cycles([model.schedule.models], [config.shape]).sum() <= model.predicted_cycles
 
 
 @on_every_engine
@@ -95,7 +101,7 @@ def test_results_land_before_the_row_after_next_reads(config):
 
 @pytest.mark.parametrize("config", ENGINES.values(), ids=ENGINES)
 def test_the_cases_reach_every_path(config, compiled):
-    rows = [row for model in compiled[config][: len(CASES)] for row in model.schedule.rows]
+    rows = [row for model in compiled[config][: len(CASES)] for row in model.schedule.rows[0]]
     jobs = [row.job for row in rows if isinstance(row.job, Tiled)]
     feeds = {"strip" if job.feed.keep else "pixel" if "x0" in job.feed.counts else "window" for job in jobs}
     assert feeds == {"strip", "pixel", "window"}
@@ -103,7 +109,7 @@ def test_the_cases_reach_every_path(config, compiled):
     assert {job.height for job in jobs} == {1, 2}
     assert {len(job.kernel.sources) for job in jobs} == {1, 2, 3}
     assert any(job.kernel.pooled for job in jobs) == (config.shape.x % 2 == 0)
-    assert any(row.loaded for row in rows)
+    assert any(a.kind is Kind.LOAD and b.kind is Kind.COMPUTE and Kind.LOAD in b.beside for a, b in pairwise(rows))
 
 
 def kernels_of(net, scale_bits):
@@ -178,6 +184,6 @@ def test_an_add_reserves_room_for_any_scales(config, rng):
     """Scales decide whether an ADD is one kernel or two, and how many steps each takes."""
     scales = [(0.0731, 0.0412, 0.0977), (0.1, 0.3, 0.2), (0.5, 2**-20 * 1.1, 1), (0.5, 0.5, 1)]
     models = [residual(*three)(Network(rng, (6, 7, 3))).to_bytes() for three in scales]
-    schedules = [plan_on(config, model).model.schedule for model in models]
-    for first, second in permutations(schedules, 2):
-        assert first.needs(retrained=True) | second.needs() == first.needs(retrained=True)
+    layouts = [laid_out(config, plan_on(config, model).model.lowered) for model in models]
+    for first, second in permutations(layouts, 2):
+        assert first.needs(0, retrained=True) | second.needs(0) == first.needs(0, retrained=True)

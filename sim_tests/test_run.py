@@ -21,7 +21,7 @@ class InvertedBit(wiring.Component):
 
     def __init__(self, plan):
         self.core = plan.core()
-        super().__init__(core_members(plan.design.engine.shape.m))
+        super().__init__(core_members(plan.design.word_bytes))
 
     def elaborate(self, platform):
         m = Module()

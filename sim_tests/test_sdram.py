@@ -29,7 +29,6 @@ def run(samples, memory_mhz=100, made_for=None, backend=None, **options):
         np.array([samples.shape[1] - 1], np.uint32),
         samples,
         word_bytes=4,
-        counters=0,
         patience=3000 * samples.shape[1],
         memory_mhz=memory_mhz,
         **options,
@@ -47,7 +46,7 @@ def traffic(rng, count=600):
 
 
 def check(samples, **options):
-    np.testing.assert_array_equal(run(samples, **options).outputs.ravel(), digests(samples))
+    np.testing.assert_array_equal(np.ravel(run(samples, **options).outputs), digests(samples))
 
 
 @pytest.mark.parametrize("stall_seed", [None, 1])
@@ -93,7 +92,7 @@ def test_the_wrong_clock_breaches_the_data_sheet(memory_mhz, made_for, rule, rng
 def test_cxxrtl_agrees(rng):
     samples = traffic(rng, 100)
     ours, theirs = (run(samples, engine_mhz=70, backend=backend) for backend in (None, "cxxrtl"))
-    np.testing.assert_array_equal([ours.outputs.ravel(), ours.finished], [theirs.outputs.ravel(), theirs.finished])
+    np.testing.assert_array_equal([np.ravel(ours.outputs), ours.finished], [np.ravel(theirs.outputs), theirs.finished])
 
 
 @pytest.mark.parametrize(("engine_ps", "memory_ps"), [(10_000, 10_000), (40_000, 10_000), (5_555, 10_000)])
@@ -110,7 +109,7 @@ def test_the_driver_runs_a_board_and_hears_of_bad_memory(rng):
     with virtual_board(MemoryCore, KEY) as port, SerialLink(port) as link:
         for _ in range(2):
             link.load(program, design_id=0)
-            np.testing.assert_array_equal(link.infer(samples, 1).ravel(), digests(samples))
+            np.testing.assert_array_equal(np.ravel(link.infer(samples, 1)), digests(samples))
     with (
         virtual_board(MemoryCore, KEY, wiring=Wiring(stuck_data=1)) as port,
         SerialLink(port) as link,

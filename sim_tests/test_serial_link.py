@@ -34,8 +34,8 @@ def check_inference(link, rng, samples, input_beats, output_beats, **program):
     inputs = rng.integers(0, 2**32, (samples, input_beats), np.uint32)
     ticks = []
     outputs = link.infer(inputs, output_beats, lambda: ticks.append(1))
-    np.testing.assert_array_equal(outputs, expected_outputs(inputs, output_beats))
-    assert (outputs.dtype, len(ticks)) == (np.uint32, samples)
+    np.testing.assert_array_equal(np.reshape(outputs, (-1, output_beats)), expected_outputs(inputs, output_beats))
+    assert ([row.dtype for row in outputs], len(ticks)) == ([np.uint32] * samples, samples)
 
 
 @pytest.mark.parametrize(("samples", "input_beats", "output_beats"), [(0, 1, 1), (1, 1, 1), (2, 1100, 3), (2, 3, 1100)])
@@ -79,7 +79,7 @@ def test_payload_fills_the_line(input_beats, output_beats, rng):
         # The board talks without a pause, so its bytes measure the time on the line.
         before = link._session.bytes_heard
         outputs = link.infer(inputs, output_beats)
-        share = max(inputs.nbytes, outputs.nbytes) / (link._session.bytes_heard - before)
+        share = max(inputs.nbytes, np.array(outputs).nbytes) / (link._session.bytes_heard - before)
     print(f"{input_beats} beats in, {output_beats} out: payload takes {share:.1%} of the line")
     assert 0.8 < share < 1
 

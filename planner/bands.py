@@ -1,0 +1,208 @@
+"""Cuts operations into bands of rows, so that a map is read while it is still written, or never held whole."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
+from math import ceil, lcm
+
+from amaranth.utils import ceil_log2
+
+from convloom.hw.config import ROWS, EngineConfig, Shape
+
+from .assignment import Step
+from .operations import Box, Kernel, Load, Map, Store
+from .pieces import whole_piece
+from .schedule import Job
+from .stretches import Stretches
+from .tiles import Tiled, tile
+from .transfers import Packing, Unpacking
+
+_BAND_CYCLES = 150  # a band must be worth several times the filling of the pipeline
+_INPUT_BANDS = 6
+MOST_BANDS = 8  # of a map that another engine takes
+_RING_BANDS = 6
+_RING_SHARE = 2.6  # bands that a ring holds: one to write, one to read, and the rows that windows share
+
+_tile = lru_cache(4096)(tile)  # a search lays the same kernels on the same shapes many times
+
+
+@dataclass(frozen=True, eq=False)
+class Band:
+    """Lines of an operation: rows of a kernel's result, or columns if it has one row, or pixels of a port's map."""
+
+    step: Step
+    lines: range
+    shape: Shape
+    reuse_depth: int
+
+    @cached_property
+    def area(self) -> tuple[range, range]:
+        kernel = self.step.operation
+        assert isinstance(kernel, Kernel)
+        rows, columns = kernel.area or map(range, kernel.size)
+        return (rows, columns) if kernel.area else (self.lines, columns) if len(rows) > 1 else (rows, self.lines)
+
+    @cached_property
+    def spans(self) -> tuple[range, range]:
+        """The pixels that it reads, and those that it writes."""
+        if not isinstance(kernel := self.step.operation, Kernel):
+            return self.lines, self.lines
+        piece = replace(whole_piece(kernel, self.shape.m), rows=self.area[0], columns=self.area[1])
+        return _pixels(piece.source(kernel)), _pixels(piece.target(kernel))
+
+    @cached_property
+    def tiled(self) -> Tiled:
+        return _tile(self.step.operation, self.shape, self.reuse_depth, self.area)
+
+    @cached_property
+    def job(self) -> Job:
+        operation = self.step.operation
+        if isinstance(operation, Kernel):
+            return self.tiled
+        if isinstance(operation, Load):
+            return Packing(replace(operation, span=self.lines), self.shape.m)
+        return Unpacking(operation, self.shape.m)
+
+
+def handed_bands(cycles: float) -> int:
+    """With three, two engines in turn never wait for a window's last row. More shorten the wait for the first."""
+    return int(min(cycles // _BAND_CYCLES, max(3, (cycles / _BAND_CYCLES) ** 0.5 - 0.5), MOST_BANDS))
+
+
+def _pixels(box: Box) -> range:
+    return range(box.rows.start * box.width + box.columns.start, (box.rows.stop - 1) * box.width + box.columns.stop)
+
+
+class Bands:
+    """`chains` are runs of steps that go band by band together, each with its bands. `rings` link them."""
+
+    def __init__(self, steps: Sequence[Step], engines: Sequence[EngineConfig], room: int) -> None:
+        self.steps, self.engines, self.room, self.m = steps, engines, room, engines[0].shape.m
+        self.uses = Counter(item for step in steps for item in step.operation.maps)
+        users: dict[tuple[Map, int], set[int]] = {}
+        for operation, owner in steps:
+            for item in operation.maps if isinstance(operation, Kernel) else ():
+                users.setdefault((item, owner.stage), set()).add(owner.engine)
+        self.handed = {item for (item, _), engines in users.items() if len(engines) > 1}
+        self.added = {step.operation.maps[0] for step in steps if getattr(step.operation, "residual", None)}
+        self.rings: dict[Map, int] = {}
+        self.chains = [self._cut(chain) for chain in self._chains()]
+
+    def in_order(self) -> Iterator[Band]:
+        """Each band just before the first that needs it, which is what a ring's size allows for."""
+        for chain in self.chains:
+            waiting = [list(bands) for bands in chain]
+            for index in reversed(range(len(chain))):
+                yield from _pull(waiting[: index + 1], None)
+
+    def is_last(self, band: Band) -> bool:
+        return band.lines.stop == self._whole(band.step).lines.stop
+
+    def _chains(self) -> Iterator[list[Step]]:
+        chain = [self.steps[0]]
+        for before, step in pairwise(self.steps):
+            if not self._follows(before, step):
+                yield chain
+                chain = []
+            chain.append(step)
+        yield chain
+
+    def _follows(self, before: Step, step: Step) -> bool:
+        (writer, owner), reader, item = before, step.operation, before.operation.maps[0]
+        if isinstance(writer, Store) or not isinstance(reader, Kernel) or owner.stage != step.owner.stage:
+            return False
+        if reader.sources != (item,) or reader.area or (writer.looped if isinstance(writer, Load) else writer.area):
+            return False
+        return isinstance(writer, Load) or self._is_large(item)
+
+    def _is_large(self, item: Map) -> bool:
+        return 0 < self.room < item.words(self.m) and self.uses[item] == 2 and item not in self.added
+
+    def _band(self, step: Step, lines: range) -> Band:
+        config = self.engines[step.owner.engine]
+        return Band(step, lines, config.shape, config.reuse.depth)
+
+    def _whole(self, step: Step) -> Band:
+        operation = step.operation
+        if isinstance(operation, Kernel):
+            return self._band(step, range(operation.size[operation.size[0] == 1]))
+        return self._band(step, range(operation.maps[0].pixels))
+
+    def _cut(self, chain: list[Step]) -> list[list[Band]]:
+        """The last step's bands are chosen, and each step before it makes just what the next one's bands need."""
+        edges = self._edges(chain)
+        result = [[self._band(chain[-1], range(*pair)) for pair in pairwise(edges)]]
+        for step in reversed(chain[:-1]):
+            readers, item, lines = result[0], step.operation.maps[0], len(self._whole(step).lines)
+            grain = self._grain(step)
+            needed = (ceil(band.spans[0].stop / grain[0]) * grain[1] for band in readers[:-1])
+            edges = sorted({0, lines, *(min(edge, lines) for edge in needed)})
+            result.insert(0, bands := [self._band(step, range(*pair)) for pair in pairwise(edges)])
+            if self._is_large(item) and (isinstance(step.operation, Kernel) or item.groups(self.m) == 1):
+                self._ring(
+                    item, bands, readers, apart=step.owner != readers[0].step.owner or isinstance(step.operation, Load)
+                )
+        return result
+
+    def _grain(self, step: Step) -> tuple[int, int]:
+        """The fewest pixels that a band of it can write, and its lines for them."""
+        operation = step.operation
+        if isinstance(operation, Kernel):
+            lines = 2 if operation.pooled else 1
+            return len(self._band(step, range(lines)).spans[1]), lines
+        assert isinstance(operation, Load)
+        stretches = Stretches([operation], self.m)
+        size, pixels, _ = stretches.line(operation)
+        return (max(1, stretches.grain // size * pixels),) * 2
+
+    def _ring(self, item: Map, writers: list[Band], readers: list[Band], *, apart: bool) -> None:
+        """Large enough for a band's reads and, if another unit writes it, for the next band's too."""
+        stops = [band.spans[1].stop for band in writers]
+        written = [next(stop for stop in stops if stop >= band.spans[0].stop) for band in readers]
+        reach = [*written[1:], written[-1]] if apart else written
+        held = [stop - band.spans[0].start for band, stop in zip(readers, reach, strict=True)]
+        size = 1 << ceil_log2(max(*held, *(len(band.spans[1]) for band in writers)))
+        if size < item.pixels:
+            self.rings[item] = size
+
+    def _edges(self, chain: list[Step]) -> list[int]:
+        whole, first = self._whole(chain[-1]), chain[0].operation
+        kernel, lines = whole.step.operation, len(whole.lines)
+        if not isinstance(kernel, Kernel) or kernel.area:
+            return [0, lines]
+        large = [item.words(self.m) for step in chain[:-1] if self._is_large(item := step.operation.maps[0])]
+        count, ratio = 1, 1.0
+        if large:
+            count = max(_RING_BANDS, ceil(_RING_SHARE * max(large) / self.room))
+        elif len(chain) > 1 or not self.handed.isdisjoint(kernel.maps):
+            job = whole.tiled
+            count = handed_bands(job.cycles) * (not self.handed.isdisjoint(kernel.maps))
+            if isinstance(first, Load):
+                # Each band should take as long as the next one's input, so their sizes form a geometric series.
+                loading = Packing(first, self.m).cycles
+                count = max(count, min(_INPUT_BANDS, int((min(job.cycles, loading) / _BAND_CYCLES) ** 0.5) + 1))
+                ratio = min(4.0, max(0.6, job.cycles / loading))
+        if count < 2:
+            return [0, lines]
+        unit = self._unit(whole)
+        shares = list(accumulate((ratio**band for band in range(count)), initial=0))
+        return sorted({min(lines, unit * round(lines * share / shares[-1] / unit)) for share in shares[:-1]} | {lines})
+
+    def _unit(self, whole: Band) -> int:
+        """The lines that leave no tile half empty."""
+        job = whole.tiled
+        (rows, columns), pixels = job.kernel.size, whole.shape.pixels
+        if job.y.source == 1 and job.height == 1:  # one long row
+            return pixels if rows == 1 else lcm(columns, pixels) // columns
+        unit = job.width if job.transposed == (rows > 1) else job.height
+        return lcm(unit, ROWS) if job.kernel.pooled else unit
+
+
+def _pull(waiting: list[list[Band]], pixels: int | None) -> Iterator[Band]:
+    """The last step's bands, up to that many pixels or all, each after those that it needs."""
+    while waiting and waiting[-1] and (pixels is None or waiting[-1][0].spans[1].start < pixels):
+        band = waiting[-1].pop(0)
+        yield from _pull(waiting[:-1], band.spans[0].stop)
+        yield band

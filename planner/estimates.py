@@ -1,0 +1,269 @@
+"""Turns models and a chip into the numbers that `balance` works on."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convloom.hw.buffer import Tiling
+from convloom.hw.config import ROWS, EngineConfig, Shape
+from convloom.hw.ports import BEAT_BYTES
+
+from .assignment import Layer, Models, layers_of
+from .balance import Allocation, Floats, Group, Problem
+from .bands import handed_bands
+from .memory_timing import MemoryTiming
+from .operations import Kernel, Mode
+from .request import Request
+from .resources import SOFT_LUTS, WIDE_LUTS, logic, narrow_multipliers, reserved, slowdown
+from .sizing import ROUTABLE, bare
+from .tiles import tile, weight_words
+from .transfers import pack_first_layer
+
+ROW_CYCLES = 45  # to fill the pipeline
+_CONTROL_BLOCKS = 4  # of an engine's table and counters
+_MAP_LUTS = 40  # for each block RAM of the maps
+_SAVED = np.array([0, SOFT_LUTS, SOFT_LUTS + WIDE_LUTS])  # by a hard multiplier: if it is spare, narrow or wide
+_GROUPINGS = 30
+
+
+def operations_of(layer: Layer) -> int:
+    """MACs, or for a layer without weights the values that it takes in."""
+    return sum(item.macs or _results(item) * item.target.channels * prod(item.window.size) for item in layer[-1:])
+
+
+def traffic_of(layer: Layer) -> int:
+    """Bytes, if each input, weight and result moved once."""
+    last = layer[-1]
+    maps = {*last.sources, last.target} - {last.spare}
+    return sum(item.pixels * item.channels for item in maps) + last.weights.size * bool(last.macs)
+
+
+def buffer_bandwidth(shape: Shape) -> int:
+    """Bytes a cycle: a word of the maps and one of the weights in, and Q results out."""
+    return shape.m * (1 + shape.weight_lanes) + shape.q
+
+
+def _results(kernel: Kernel) -> int:
+    return prod(map(len, kernel.area) if kernel.area else kernel.size)
+
+
+def least_cycles(models: Sequence[Models], shapes: Sequence[Shape]) -> Floats:
+    """For each layer and shape, the cycles that the array, the requantizers or the reader takes at least."""
+    x, m, c, q, turns = np.array([(shape.x, shape.m, shape.c, shape.q, shape.turns) for shape in shapes]).T
+    widths, which = np.unique(m, return_inverse=True)
+
+    def bound(kernel: Kernel, *, first: bool) -> Floats:
+        source, target, window = kernel.sources[0], kernel.target, kernel.window
+        counts = [
+            [f(width) for f in (source.groups, source.used_lanes, target.groups, target.used_lanes)]
+            for width in widths.tolist()
+        ]
+        inputs, lanes, groups, results = np.array(counts)[which].T
+        rows, columns = map(len, kernel.area) if kernel.area else kernel.size
+        taps, (kh, kw) = prod(window.size), window.size
+        tiles = np.minimum.reduce(
+            [
+                np.ceil(a / height) * np.ceil(b * height / ROWS / x)
+                for a, b in ((rows, columns), (columns, rows))
+                for height in (1, ROWS)
+            ]
+        )
+        if window.stride == (1, 1) and kernel.size == kernel.source_size and (taps == 1 or len(kernel.sources) > 1):
+            tiles = np.ceil(rows * columns / ROWS / x)
+        fresh = (
+            taps if kernel.mode is Mode.MAX or len(kernel.sources) > 1 else prod(map(min, window.size, window.stride))
+        )
+        steps = np.full(len(shapes), 1 if kernel.mode is Mode.MAX else taps)
+        reads = np.full(len(shapes), rows * columns * fresh)
+        if kernel.mode is Mode.DENSE:
+            steps, reads = taps * inputs * np.ceil(lanes / c), reads * inputs
+            packed = first & (kw * source.channels <= m)  # the input port may put a row of taps in a word
+            steps = np.where(packed, kh * np.ceil(kw * source.channels / c), steps)
+            reads = np.where(packed, rows * columns * min(kh, window.stride[0]), reads)
+        drain = max(rows * columns, ROWS) * np.maximum(turns, np.ceil(results / q))
+        return groups * np.maximum.reduce([tiles * steps, drain, reads]).astype(float)  # type: ignore[no-any-return]
+
+    layers = [
+        (layer, index == 0) for program in models for model in program for index, layer in enumerate(layers_of(model))
+    ]
+    cycles = [sum(bound(kernel, first=first) for kernel in layer) for layer, first in layers]
+    return np.array(cycles).reshape(len(layers), len(shapes))
+
+
+def layer_cycles(models: Models, shapes: Sequence[Shape]) -> Floats:
+    """For each layer and shape, of one word width, by the cost model. Layers of one geometry are laid out once."""
+    known, rows = dict[Hashable, list[int]](), []
+    for model in models:
+        packed = dict(zip(model.fused, pack_first_layer(model.fused, shapes[0].m), strict=True))
+        for layer in layers_of(model):
+            kernels = [item for item in map(packed.get, layer) if isinstance(item, Kernel)]
+            key = tuple(
+                (k.mode, k.source_size, k.size, k.window, k.area, k.pooled, k.weights.shape, k.target.channels)
+                for k in kernels
+            )
+            if key not in known:
+                known[key] = [sum(_cycles(kernel, shape) for kernel in kernels) for shape in shapes]
+            rows.append(known[key])
+    return np.array(rows, float).reshape(len(rows), len(shapes))
+
+
+def _cycles(kernel: Kernel, shape: Shape) -> int:
+    apart = kernel.pooled and shape.x % 2  # the pool is then a row of its own, which reads every result
+    cycles = tile(replace(kernel, pooled=False) if apart else kernel, shape, EngineConfig.reuse_depth).cycles
+    return cycles + ROW_CYCLES + apart * (ROW_CYCLES + _results(kernel) * kernel.target.groups(shape.m))
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """For engines of one word width. The request's Programs are loaded in turn, so they share the buffers."""
+
+    request: Request
+    shapes: Sequence[Shape]
+    cycles: Floats  # their `layer_cycles`
+    map_blocks: int  # that all the map buffers take
+    memory: MemoryTiming | None = None
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return layers_of(*(model for program in self.request.programs for model in program))
+
+    @cached_property
+    def spans(self) -> list[range]:
+        """The layers of each Program."""
+        return [
+            range(*pair)
+            for pair in pairwise(accumulate((len(layers_of(*each)) for each in self.request.programs), initial=0))
+        ]
+
+    @cached_property
+    def problem(self) -> Problem:
+        """Resources are LUTs, three times, by what a hard multiplier saves; those that must be hard; and block RAMs."""
+        operations, traffic = (
+            np.array([count(layer) for layer in self.layers], float) for count in (operations_of, traffic_of)
+        )
+        bandwidth = np.array([list(map(buffer_bandwidth, self.shapes))], float)
+        if self.memory:  # only some of the traffic leaves the chip
+            bandwidth = np.minimum(bandwidth, (traffic / self._memory_cycles)[:, None])
+        chip, taken = self.request.budget.chip, reserved(self.request.budget, off_chip=bool(self.memory))
+        luts, hard = (
+            ROUTABLE * chip.luts - taken.luts - _MAP_LUTS * self.map_blocks,
+            chip.multipliers - taken.multipliers,
+        )
+        budget = np.array(
+            [
+                *(luts + saved * hard for saved in _SAVED),
+                hard,
+                max(1, chip.block_rams - taken.block_rams - self.map_blocks),
+            ]
+        )
+        return Problem(operations, traffic, self.cycles, bandwidth, self._cost, budget, self._score, _GROUPINGS)
+
+    @cached_property
+    def _byte_cycles(self) -> float:
+        return self.memory.busy_cycles(1024) / 1024 / BEAT_BYTES if self.memory else 0
+
+    @cached_property
+    def _memory_cycles(self) -> Floats:
+        """For each layer's weights, and its maps that are too large to stay."""
+        room = self.map_blocks * max(map(prod, self.request.budget.ram_shapes)) // 8 // 4
+        maps = [[item.pixels * item.channels for item in layer[-1].maps] for layer in self.layers]
+        sizes = [
+            layer[-1].weights.size + sum(size for size in each if size > room)
+            for layer, each in zip(self.layers, maps, strict=True)
+        ]
+        return np.array(sizes) * self._byte_cycles
+
+    @cached_property
+    def _fixed_costs(self) -> Floats:
+        costs = []
+        for shape in self.shapes:
+            config = bare(shape, self.request.budget, self.request.scale_bits, off_chip=bool(self.memory))
+            luts, soft = logic(config), shape.array_multipliers * (not self.memory)
+            blocks = _CONTROL_BLOCKS + config.reuse.blocks * shape.pixels + config.scales.blocks
+            blocks += config.partial_sums.blocks + config.weights.blocks if self.memory else 0
+            all_soft = luts + SOFT_LUTS * config.multipliers
+            dear = WIDE_LUTS * (config.multipliers - narrow_multipliers(config))
+            costs.append([luts, all_soft, all_soft + dear, config.multipliers - soft, blocks])
+        return np.array(costs, float)
+
+    @cached_property
+    def _weights(self) -> tuple[list[int], NDArray[np.int64], Floats]:
+        """The widths of weight words that there are, each shape's, and each layer's words of each."""
+        kinds = {shape.c: shape for shape in self.shapes}
+        words = [
+            [sum(weight_words(kernel, shape) for kernel in layer) for shape in kinds.values()] for layer in self.layers
+        ]
+        return (
+            [shape.weights.size for shape in kinds.values()],
+            np.array([list(kinds).index(shape.c) for shape in self.shapes]),
+            np.array(words),
+        )
+
+    def _cost(self, group: Group) -> Floats:
+        if self.memory:
+            return self._fixed_costs
+        widths, kinds, words = self._weights
+        depths = np.max([words[[layer for layer in group if layer in span]].sum(axis=0) for span in self.spans], axis=0)
+        tilings = [
+            Tiling.smallest(width, max(1, depth), self.request.budget.ram_shapes)
+            for width, depth in zip(widths, depths.tolist(), strict=True)
+        ]
+        return (
+            self._fixed_costs
+            + np.array([[each.width * (each.banks - 1)] * len(_SAVED) + [0, each.blocks] for each in tilings])[kinds]
+        )  # type: ignore[no-any-return]
+
+    @cached_property
+    def _forms(self) -> list[tuple[float, int, int]]:
+        """Of each layer: the memory's cycles to hand its input over, its most bands, and those that it waits for."""
+        forms = []
+        for layer in self.layers:
+            handing = 2 * self._byte_cycles * sum(item.pixels * item.channels for item in layer[0].sources)
+            (rows, columns), window = layer[-1].size, layer[-1].window
+            forms.append((handing, max(1, rows // ROWS, columns // 16 * (rows == 1)), 1 + (window.size[0] > 1)))
+        return forms
+
+    @cached_property
+    def _times(self) -> list[list[tuple[float, int]]]:
+        """For each shape and layer: its cycles, and its bands if it hands over."""
+        return [
+            [
+                (time, max(1, min(most, handed_bands(time))))
+                for time, (_, most, _) in zip(column, self._forms, strict=True)
+            ]
+            for column in self.problem.times.T.tolist()
+        ]
+
+    def _score(self, allocation: Allocation) -> float:
+        engines = {layer: engine for engine, group in enumerate(allocation.groups) for layer in group}
+        columns = [self._times[option] for option in allocation.options]
+        cycles = sum(
+            self._cycles([(layer, engines[layer], columns[engines[layer]][layer]) for layer in span])
+            for span in self.spans
+        )
+        budget = self.request.budget
+        spare = (self.problem.budget - allocation.used)[: len(_SAVED)].min()
+        return cycles * slowdown(ROUTABLE * budget.chip.luts - spare, budget)
+
+    def _cycles(self, layers: list[tuple[int, int, tuple[float, int]]]) -> float:
+        """On chip, a layer starts once another engine has made the first bands of its input."""
+        loads, free = defaultdict[int, float](float), defaultdict[int, float](float)
+        start = end = band = moving = 0.0
+        for (layer, engine, (time, bands)), before in zip(layers, [layers[0], *layers] if layers else [], strict=False):
+            (handing, _, lead), crossing = self._forms[layer], before[1] != engine
+            if self.memory:
+                time += crossing * handing
+                end, moving = end + time, moving + crossing * handing + self._memory_cycles[layer]
+            else:
+                time += crossing * (bands - 1) * ROW_CYCLES
+                start = max(free[engine], min(end, start + lead * band) if crossing and bands > 1 else end)
+                band = time / bands
+                end = free[engine] = max(start + time, end + band)
+            loads[engine] += time
+        return end if self.request.objective == "latency" else max(moving, *loads.values(), 0)
