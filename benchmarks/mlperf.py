@@ -1,4 +1,4 @@
-"""Builds and simulates the four MLPerf Tiny int8 models, and one from the SDRAM; prints Markdown tables."""
+"""Builds and simulates the MLPerf Tiny int8 models and MobileNetV2, and prints the tables of docs/figures.md."""
 
 import argparse
 import subprocess
@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from peers import LATENCY_MS, vela_cycles
 
@@ -25,7 +26,11 @@ MODELS = {
     "Wake words": ("mlperf_vww_mobilenetv1_int8", "wake_words_4"),
     "Anomaly": ("mlperf_ad_autoencoder_int8", "anomaly_198"),
 }
-OFF_CHIP = {"Wake words on the 25F": ("mlperf_vww_mobilenetv1_int8", "ulx3s-25f")}
+MOBILENET = "cfu_mobilenetv2_035_160_int8"
+OFF_CHIP = {
+    "MobileNetV2 on the 85F": (MOBILENET, BOARD),
+    "Wake words on the 25F": (MODELS["Wake words"][0], "ulx3s-25f"),
+}
 RESOURCES = {"luts": "LUTs", "multipliers": "Multipliers", "block_rams": "Block RAMs"}
 CAVEAT = (
     "convloom's figures come from RTL simulation and static timing, not from a board, and leave out the serial link "
@@ -43,30 +48,55 @@ class Measurement:
     def latency_ms(self) -> float | None:
         return self.simulation.cycles / self.built.plan.design.clock_mhz / 1e3 if self.built else None
 
+    @property
+    def rate(self) -> float | None:
+        return self.built.plan.design.clock_mhz * 1e6 / self.simulation.interval if self.built else None
+
+    @property
+    def shapes(self) -> str:
+        return " + ".join(
+            f"{e.shape.x},{e.shape.m},{e.shape.c},{e.shape.q}" for e in self.simulation.plan.design.engines
+        )
+
+    @property
+    def clock(self) -> str:
+        return _cell(self.built.plan.design.clock_mhz if self.built else None, ".1f")
+
     def column(self) -> dict[str, str]:
         simulation, built, plan = self.simulation, self.built, self.simulation.plan
-        shape, macs, accuracy = plan.design.engines[0].shape, plan.model.graph.macs, simulation.summary()["accuracy"]
-        used, source = (built.resources, "routed") if built else (asdict(plan.resources), "predicted")
+        peak, macs = sum(config.shape.macs for config in plan.design.engines), plan.model.graph.macs
+        predicted = asdict(plan.resources)
+        used = {key: f"{built.resources[key]:,}" if built else "–" for key in RESOURCES}
         return {
             "MACs in the model": f"{macs:,}",
-            "X, M, C (MACs a cycle)": f"{shape.x}, {shape.m}, {shape.c} ({shape.macs})",
+            "Engines: X,M,C,Q": self.shapes,
+            "MACs a cycle": str(peak),
             "Inputs, all bit-exact": str(len(simulation.outputs)),
-            "Accuracy on them": _cell(accuracy, ".0%"),
+            "Accuracy on them": _cell(simulation.summary()["accuracy"], ".0%"),
             "**Cycles, simulated**": f"{simulation.cycles:,}",
             "Cycles, predicted": f"{plan.model.predicted_cycles:,}",
-            "MAC utilization": f"{macs / shape.macs / simulation.cycles:.0%}",
-            **{f"{name}, {source}": f"{used[key]:,}" for key, name in RESOURCES.items()},
+            "MAC utilization": f"{macs / peak / simulation.cycles:.0%}",
+            **{f"{name}, routed (predicted)": f"{used[key]} ({predicted[key]:,})" for key, name in RESOURCES.items()},
             "Routed limit, MHz": _cell(built.fmax_mhz if built else None, ".1f"),
-            "Clock, MHz": _cell(built.plan.design.clock_mhz if built else None, ".1f"),
+            "Clock, MHz": self.clock,
+        }
+
+    def streaming(self, title: str) -> dict[str, str]:
+        plan = self.simulation.plan
+        return {
+            f"{title}: X,M,C,Q": self.shapes,
+            f"{title}: interval (predicted)": f"{self.simulation.interval:,} ({plan.compiled.prediction.interval:,})",
+            f"{title}: clock, MHz": self.clock,
+            f"**{title}: inferences a second**": _cell(self.rate, ",.0f"),
         }
 
 
-def measure(model: Path, inputs: Path | None, board: str, *, build: bool) -> Measurement:
-    print(model.name, board, file=sys.stderr)
-    plan, built = convloom.plan(model, board=board), None
+def measure(model: Path, inputs: Path | None, board: str, *, build: bool, **steering: Any) -> Measurement:
+    print(model.name, board, steering, file=sys.stderr)
+    plan, built = convloom.plan(model, board=board, **steering), None
     with progress_on_stderr() as progress:
         if build:  # first, because off-chip cycles depend on the clock
-            built = convloom.build(plan, ROOT / "build/bench" / board / model.stem, progress=progress)
+            built = convloom.build(plan, ROOT / "build/bench" / board / f"{plan.design.id:08x}", progress=progress)
             plan = convloom.plan(model, design=built.plan.design)
         simulation = convloom.simulate(plan, inputs, progress=progress)
     if simulation.mismatches:
@@ -74,8 +104,17 @@ def measure(model: Path, inputs: Path | None, board: str, *, build: bool) -> Mea
     return Measurement(simulation, built)
 
 
-def by_row(measurements: Sequence[Measurement]) -> dict[str, list[str]]:
-    columns = [measurement.column() for measurement in measurements]
+def engines_column(model: Path, inputs: Path | None, *, build: bool) -> dict[str, str]:
+    """For throughput: one engine, and the planner's own choice of several, or else two."""
+    chosen = len(convloom.plan(model, board=BOARD, objective="throughput").design.engines)
+    one, several = (
+        measure(model, inputs, BOARD, build=build, objective="throughput", engines=count)
+        for count in (1, None if chosen > 1 else 2)
+    )
+    return one.streaming("One engine") | several.streaming("Several") | {"Engines that the planner picks": str(chosen)}
+
+
+def by_row(columns: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
     return {row: [column[row] for column in columns] for row in columns[0]}
 
 
@@ -124,7 +163,7 @@ def main() -> None:
     build = not arguments.no_build
     measurements = [measure(model, inputs, BOARD, build=build) for model, inputs in files]
     vela = f"Cycles of a 256-MAC Ethos-U55, as Vela {metadata.version('ethos-u-vela')} estimates (with softmax)"
-    rows = by_row(measurements) | {vela: [f"{vela_cycles(model):,}" for model, _ in files]}
+    rows = by_row([each.column() for each in measurements]) | {vela: [f"{vela_cycles(model):,}" for model, _ in files]}
     print_table([f"convloom on {BOARD}", *MODELS], rows)
     ours = "convloom (not built, so no latency)" if arguments.no_build else f"**convloom on {BOARD}**"
     latencies = {ours: tuple(measurement.latency_ms for measurement in measurements), **LATENCY_MS}
@@ -134,7 +173,10 @@ def main() -> None:
         for model, board in OFF_CHIP.values()
     ]
     latency = {"**Latency, ms**": [_cell(measurement.latency_ms, ".2f") for measurement in streamed]}
-    print_table(["With the SDRAM at 100 MHz", *OFF_CHIP], by_row(streamed) | latency)
+    print_table(["With the SDRAM at 100 MHz", *OFF_CHIP], by_row([each.column() for each in streamed]) | latency)
+    every = [*files, (arguments.data / f"models/{MOBILENET}.tflite", None)]
+    columns = [engines_column(model, inputs, build=build) for model, inputs in every]
+    print_table(["`--objective throughput`", *MODELS, "MobileNetV2"], by_row(columns))
     print(CAVEAT, end="\n\n")
     print_table(["Seconds, for ResNet-8", "First run", "Second run"], tool_times(files[0][0]))
 

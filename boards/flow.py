@@ -18,7 +18,7 @@ from convloom.model.errors import ConvloomError
 
 TARGET_MHZ = 150  # every design is routed for this, so that one result serves any clock
 SEEDS = (1, 2, 3)
-CROWDED = 0.6  # of the flip-flops, which are as many as the LUTs
+CROWDED = 0.45  # of the LUTs
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,14 @@ def build_bitstream(
     clock_mhz: float | None = None,
     memory_mhz: float | None = None,
     portable: bool = False,
+    luts: int = 0,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Build:
     """Builds the core for `board`, at `clock_mhz` or else as fast as it routes.
 
     `key` must tell apart all the cores that `make_core` could give, which is not called on a cache hit. A core with
-    a memory port gets the board's SDRAM, at up to `memory_mhz` or else its default clock.
+    a memory port gets the board's SDRAM, at up to `memory_mhz` or else its default clock. `luts` is what
+    the whole is expected to take.
     """
     platform = board.platform(portable=portable)
     link_mhz = platform.default_clk_frequency / 1e6
@@ -72,10 +74,10 @@ def build_bitstream(
 
     sources = cached("chip", [key, SOURCES, repr((board, baud, portable, memory_mhz))], elaborate)
     design = (sources / "top.il").read_text()
-    netlist = synthesize(design, portable=portable, progress=progress)
     # A wide LUT needs a tile to itself, and on a crowded chip the placer finds one only far away.
-    if netlist.read_text().count('"type": "TRELLIS_FF"') > CROWDED * board.budget.chip.luts:
-        netlist = synthesize(design, portable=portable, wide_luts=False, progress=progress)
+    netlist = synthesize(
+        design, portable=portable, wide_luts=luts <= CROWDED * board.budget.chip.luts, progress=progress
+    )
     constraints = (sources / "top.lpf").read_text()
     needed_mhz = clock_mhz or slowest_mhz
     wanted_mhz = needed_mhz if clock_mhz or portable else board.budget.clock_mhz  # below it, other seeds get a try

@@ -101,6 +101,7 @@ def build(
             clock_mhz=clock_mhz,
             memory_mhz=design.memory_mhz,
             portable=portable,
+            luts=plan.resources.luts,
             progress=progress,
         )
         design = replace(design, clock_mhz=result.clock_mhz, baud=baud)
