@@ -21,8 +21,8 @@ from .resident import Resident
 from .residuals import fuse_adds
 from .resources import on_board, slowdown
 from .schedule import Needs, Schedule
-from .strategies import ROOMS, follow, merit, resident_schedule
-from .streaming import parts_of
+from .strategies import ROOMS, merit, resident_schedule, streamed_schedule
+from .streaming import Parts, parts_of
 from .tasks import Tasks
 
 # Room for other models, where the chip has it to spare.
@@ -39,6 +39,7 @@ class Candidate:
     size: float  # a share of the chip
     time: float  # the cycles, weighed by the clock that so many LUTs can expect
     needs: Sequence[Needs] = ()
+    parts: Sequence[Parts] = ()  # of each Program, off chip
 
     @classmethod
     def of(
@@ -91,8 +92,8 @@ def on_chip(request: Request, shapes: Sequence[Shape], strategies: Sequence[Stra
             if (excess := _excess(request, shapes, needs)) <= 0:
                 return 0
         lacking.append(excess)
-        if _excess(request, shapes, [replace(each, map_words=0) for each in least]) > 0:  # no ring can help
-            break
+        if (excess := _excess(request, shapes, [replace(each, map_words=0) for each in least])) > 0:
+            return excess  # no ring can help
     return min(lacking)
 
 
@@ -126,39 +127,41 @@ def off_chip(
         request.budget.memory.bytes,
         list(zip(request.programs, strategies, strict=True)),
     )
-    needs = reduce(or_, (_resident_needs(models, shapes, strategy) for models, strategy in pairs))
+    needs = [reduce(or_, each) for each in zip(*(_resident_needs(*pair, shapes) for pair in pairs), strict=True)]
     for engines in sizing.off_chip(shapes, needs, request.budget, request.scale_bits):
         try:
-            parts = [[part for _, part in parts_of(models, engines, strategy, memory)] for models, strategy in pairs]
-            if (needed := max(sum(part.least_bytes for part in each) for each in parts)) > there:
+            parts = [parts_of(models, engines, strategy, memory) for models, strategy in pairs]
+            if (needed := max(sum(part.least_bytes for _, part in each) for each in parts)) > there:
                 yield needed, request.too_large(f"{needed:,} bytes of off-chip memory, and there are {there:,}")
             else:
-                yield Candidate.of(
-                    request, engines, strategies, sum(part.rough_cycles for each in parts for part in each)
-                )
+                cycles = sum(part.rough_cycles for each in parts for _, part in each)
+                yield replace(Candidate.of(request, engines, strategies, cycles), parts=parts)
         except ConvloomError as refusal:
             yield 0, refusal
 
 
 def finished(request: Request, candidate: Candidate) -> tuple[Candidate, list[Schedule]]:
     """An off-chip candidate with loop counters wide enough, and its exact cycles."""
-    design, pairs = candidate.design, list(zip(request.programs, candidate.design.strategies, strict=True))
-    layouts = [Tasks(parts_of(models, design.engines, strategy, request.memory)) for models, strategy in pairs]
+    layouts = [Tasks(each) for each in candidate.parts]
     engines = tuple(
         replace(config, index_bits=max(config.index_bits, *(layout.needs(number).index_bits for layout in layouts)))
-        for number, config in enumerate(design.engines)
+        for number, config in enumerate(candidate.design.engines)
     )
-    design = replace(design, engines=engines)
-    schedules = [follow(models, design, strategy) for models, strategy in pairs]
+    design, pairs = replace(candidate.design, engines=engines), zip(request.programs, layouts, strict=True)
+    schedules = [streamed_schedule(models, design, layout) for models, layout in pairs]
     return Candidate.of(request, engines, design.strategies, _cycles(request, schedules, request.memory)), schedules
 
 
-def _resident_needs(models: Models, shapes: Sequence[Shape], strategy: Strategy) -> Needs:
-    """With every map on chip, side by side."""
-    operations = [step.operation for step in assign(models, shapes, strategy)]
-    lives = lifetimes(operations)
-    words = max(
-        sum(item.words(shapes[0].m) for item, life in lives.items() if life[0] <= time <= life[-1])
-        for time in set(times(operations))
-    )
-    return Needs(map_words=max(words, _ROOMY.map_words // 2)) | Needs.of_arithmetic(operations)
+def _resident_needs(models: Models, strategy: Strategy, shapes: Sequence[Shape]) -> Iterator[Needs]:
+    """Of each engine, with all its maps on chip, side by side."""
+    steps = assign(models, shapes, strategy)
+    for engine, shape in enumerate(shapes):
+        operations = [operation for operation, owner in steps if owner.engine == engine]
+        lives = lifetimes(operations).items()
+        words = (
+            sum(item.words(shape.m) for item, life in lives if life[0] <= time <= life[-1])
+            for time in set(times(operations))
+        )
+        yield Needs(map_words=max((_ROOMY.map_words // 2, *words))) | Needs.of_arithmetic(
+            [step.operation for step in steps]
+        )

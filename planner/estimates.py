@@ -119,6 +119,15 @@ def _cycles(kernel: Kernel, shape: Shape) -> int:
     return cycles + ROW_CYCLES + apart * (ROW_CYCLES + _results(kernel) * kernel.target.groups(shape.m))
 
 
+def blocks_without_maps(request: Request, shapes: Sequence[Shape]) -> dict[Shape, float]:
+    """The block RAMs that one engine of each shape takes on chip, at least."""
+    blocks = dict[Shape, float]()
+    for m in {shape.m for shape in shapes}:
+        estimates = Estimates(request, alike := [shape for shape in shapes if shape.m == m], np.empty(0), 0)
+        blocks |= zip(alike, estimates.cost(tuple(range(len(estimates.layers))))[:, -1] - _CONTROL_BLOCKS, strict=True)
+    return blocks
+
+
 @dataclass(frozen=True)
 class Estimates:
     """For engines of one word width. The request's Programs are loaded in turn, so they share the buffers."""
@@ -162,7 +171,7 @@ class Estimates:
                 max(1, chip.block_rams - taken.block_rams - self.map_blocks),
             ]
         )
-        return Problem(operations, traffic, self.cycles, bandwidth, self._cost, budget, self._score, _GROUPINGS)
+        return Problem(operations, traffic, self.cycles, bandwidth, self.cost, budget, self._score, _GROUPINGS)
 
     @cached_property
     def _byte_cycles(self) -> float:
@@ -171,7 +180,7 @@ class Estimates:
     @cached_property
     def _memory_cycles(self) -> Floats:
         """For each layer's weights, and its maps that are too large to stay."""
-        room = self.map_blocks * max(map(prod, self.request.budget.ram_shapes)) // 8 // 4
+        room = self.map_blocks * max(map(prod, self.request.budget.ram_shapes)) // 8 // 2
         maps = [[item.pixels * item.channels for item in layer[-1].maps] for layer in self.layers]
         sizes = [
             layer[-1].weights.size + sum(size for size in each if size > room)
@@ -202,16 +211,16 @@ class Estimates:
         return (
             [shape.weights.size for shape in kinds.values()],
             np.array([list(kinds).index(shape.c) for shape in self.shapes]),
-            np.array(words),
+            np.array(words).reshape(len(words), len(kinds)),
         )
 
-    def _cost(self, group: Group) -> Floats:
+    def cost(self, group: Group) -> Floats:
         if self.memory:
             return self._fixed_costs
         widths, kinds, words = self._weights
         depths = np.max([words[[layer for layer in group if layer in span]].sum(axis=0) for span in self.spans], axis=0)
         tilings = [
-            Tiling.smallest(width, max(1, depth), self.request.budget.ram_shapes)
+            Tiling.smallest(width, max(1, int(depth)), self.request.budget.ram_shapes)
             for width, depth in zip(widths, depths.tolist(), strict=True)
         ]
         return (

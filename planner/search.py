@@ -1,5 +1,6 @@
 """Chooses a Design: the count of engines, their shapes, and whether they use off-chip memory."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
@@ -18,7 +19,7 @@ from .assignment import Models, Strategy, layers_of
 from .balance import Outcome, fewest_groups
 from .candidates import Candidate
 from .design import Design
-from .estimates import ROW_CYCLES, layer_cycles, least_cycles, operations_of, traffic_of
+from .estimates import ROW_CYCLES, blocks_without_maps, layer_cycles, least_cycles, operations_of, traffic_of
 from .operations import Kernel
 from .request import Request
 from .residuals import is_add
@@ -29,6 +30,7 @@ from .strategies import schedule_for
 
 _TIE = 1.02  # a smaller Design that is this close routes faster
 _OFF_CHIP_TIE = 1.05  # in cycles, and then in LUTs
+_SLACK = 9  # block RAMs by which the maps and tables of two shapes may differ
 _OFF_CHIP_SHAPES = 8  # that are tried, of those whose maps fit the memory
 
 
@@ -158,8 +160,12 @@ class _Search:
             (cycles * slowdown(luts, request.budget), luts, index, shape, self.off_chip)
             for index, ((shape, luts), cycles) in enumerate(zip(sizes.items(), bounds, strict=True))
         )
+        # What one shape's maps were found to take rules out others of that word width.
+        fixed, maps = {} if self.off_chip else blocks_without_maps(request, list(sizes)), defaultdict[int, float](float)
         while queue:
             bound, luts, index, shape, tight = heappop(queue)
+            if (room := request.budget.chip.block_rams - fixed.get(shape, 0)) <= maps[shape.m]:
+                continue
             tried = {each.design.engines[0].shape for each in found}
             if found and (bound > tie * min(each.time for each in found) or len(tried) == _OFF_CHIP_SHAPES):
                 break
@@ -168,6 +174,8 @@ class _Search:
                 heappush(queue, (cycles * slowdown(luts, request.budget), luts, index, shape, True))
             elif not isinstance(result := self._work_out([shape], strategies), int):
                 found += result
+            elif result:
+                maps[shape.m] = room + result - _SLACK
         if not found:
             return None
         close = [each for each in found if each.time <= tie * min(other.time for other in found)]

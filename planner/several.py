@@ -66,6 +66,8 @@ class Several:
         bounds = least_cycles(self.request.programs, shapes).sum(axis=0)
         widths = {m: bounds[[shape.m == m for shape in shapes]].min() for m in {shape.m for shape in shapes}}
         likely = {m for m, bound in widths.items() if bound <= _WIDTHS * min(widths.values())}
+        if self.memory and self.limit < np.inf and self.request.objective == "latency":
+            return  # through the memory, engines do not work side by side on one task
         for chosen in (likely, widths.keys() - likely):
             if chosen is likely or self.limit == np.inf:
                 options = ([shape for shape in shapes if shape.m == m] for m in sorted(chosen))
@@ -74,7 +76,7 @@ class Several:
     def _estimates(self, shapes: Sequence[Shape]) -> Estimates:
         request = self.request
         blocks = self.count * sizing.bare(shapes[0], request.budget, request.scale_bits, off_chip=False).maps.blocks
-        blocks = max(blocks, request.budget.chip.block_rams // 3) if self.memory else blocks * _BANKS
+        blocks = max(blocks, request.budget.chip.block_rams // 2) if self.memory else blocks * _BANKS
         return Estimates(request, shapes, layer_cycles(sum(request.programs, ()), shapes), blocks, self.memory)
 
     def _propose(self, estimates: Estimates, seeds: Sequence[Groups] = ()) -> list[_Proposal]:

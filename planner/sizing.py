@@ -76,21 +76,34 @@ def _with_soft_multipliers(engines: list[EngineConfig], budget: Budget) -> Engin
     return tuple(engines)
 
 
-def off_chip(shapes: Sequence[Shape], needs: Needs, budget: Budget, scale_bits: int) -> Iterator[Engines]:
-    """Ways to share the block RAMs between weights and maps. Maps take what is left, up to twice their needs."""
+def off_chip(shapes: Sequence[Shape], needs: Sequence[Needs], budget: Budget, scale_bits: int) -> Iterator[Engines]:
+    """Ways to share the block RAMs between weights and maps. Maps share the rest by their needs, up to twice those."""
     for weight_words in _WEIGHT_DEPTHS:
-        least = replace(needs, map_words=1, weight_words=weight_words, scale_words=1, index_bits=0)
-        engines = [sized(shape, least, budget, scale_bits) for shape in shapes]
-        engines = list(seated([replace(config, table_depth=_PAGED_TABLE, off_chip=True) for config in engines]))
-        if not fits(tuple(engines), budget):
+        least = (replace(each, map_words=1, weight_words=weight_words, scale_words=1, index_bits=0) for each in needs)
+        small = (sized(*pair, budget, scale_bits) for pair in zip(shapes, least, strict=True))
+        engines = seated([replace(config, table_depth=_PAGED_TABLE, off_chip=True) for config in small])
+        if not fits(engines, budget):
             return
-        first = engines[0]
-        blocks = first.maps.blocks + (budget.chip.block_rams - on_board(engines, budget).block_rams) // len(engines)
-        columns = [Tiling(first.maps.width, 1, *ram).columns for ram in budget.ram_shapes]
-        depths = (blocks // count * ram[1] for count, ram in zip(columns, budget.ram_shapes, strict=True))
-        for depth in sorted({min(depth, 2 * needs.map_words) for depth in depths if depth}, reverse=True):
-            one = replace(first, map_depth=first.tiling(first.maps.width, depth).depth)
-            grown = tuple(replace(each, map_depth=one.map_depth, index_bits=one.address_bits + 1) for each in engines)
-            if fits(grown, budget):
+        spare, total = (
+            budget.chip.block_rams - on_board(engines, budget).block_rams,
+            sum(each.map_words for each in needs),
+        )
+        options = []
+        for width, depth in budget.ram_shapes:
+            columns = Tiling(engines[0].maps.width, 1, width, depth).columns
+            blocks = (
+                config.maps.blocks + spare * each.map_words // total
+                for config, each in zip(engines, needs, strict=True)
+            )
+            options.append(
+                [min(count // columns * depth, 2 * each.map_words) for count, each in zip(blocks, needs, strict=True)]
+            )
+        for depths in sorted(filter(all, options), key=sum, reverse=True):
+            if fits(grown := tuple(map(_with_maps, engines, depths)), budget):
                 yield grown
                 break
+
+
+def _with_maps(config: EngineConfig, words: int) -> EngineConfig:
+    config = replace(config, map_depth=config.tiling(config.maps.width, words).depth)
+    return replace(config, index_bits=config.address_bits + 1)

@@ -89,17 +89,28 @@ def follow(models: Models, design: Design, strategy: Strategy) -> Schedule:
         parts = parts_of(models, engines, strategy, memory)
         given = [[item for owner, part in parts if owner.engine == number for item in part.given] for number in numbers]
         design.check(name, [Needs.of_arithmetic(each) for each in given])
-        streamed = stream(models, engines, Tasks(parts), memory)
-        schedule: Schedule = streamed
-        needs = [Needs(memory_bytes=streamed.memory_bytes * (number == 0)) for number in numbers]
-    else:
-        steps = assign(models, [config.shape for config in engines], strategy)
-        tables = [config.residual_depth // LOOKUP_WORDS * strategy.fused for config in engines]
-        resident = Resident(fuse_adds(steps, tables), engines, strategy.room)
-        design.check(name, needs := [resident.needs(number) for number in numbers])
-        schedule = resident_schedule(models, resident, engines)
-    signals = [Needs(signals=sum(row.signal for row in rows)) for rows in schedule.rows]
-    design.check(name, [needs[number] | signals[number] | schedule.layout.needs(number) for number in numbers])
+        return streamed_schedule(models, design, Tasks(parts))
+    steps = assign(models, [config.shape for config in engines], strategy)
+    tables = [config.residual_depth // LOOKUP_WORDS * strategy.fused for config in engines]
+    resident = Resident(fuse_adds(steps, tables), engines, strategy.room)
+    design.check(name, [resident.needs(number) for number in numbers])
+    return _checked(resident_schedule(models, resident, engines), design)
+
+
+def streamed_schedule(models: Models, design: Design, tasks: Tasks) -> Schedule:
+    assert design.memory
+    schedule = stream(models, design.engines, tasks, design.memory)
+    return _checked(schedule, design, schedule.memory_bytes)
+
+
+def _checked(schedule: Schedule, design: Design, memory_bytes: int = 0) -> Schedule:
+    """Against the limits that only a whole schedule shows."""
+    needs = [
+        Needs(signals=sum(row.signal for row in rows), memory_bytes=memory_bytes * (number == 0))
+        | schedule.layout.needs(number)
+        for number, rows in enumerate(schedule.rows)
+    ]
+    design.check(name_of(schedule.models), needs)
     return schedule
 
 
