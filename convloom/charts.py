@@ -12,7 +12,7 @@ from convloom.hw.ports import BEAT_BYTES
 from convloom.hw.table import Into, Kind
 from convloom.planner.balance import Outcome, roofline
 from convloom.planner.design import Design
-from convloom.planner.estimates import buffer_bandwidth
+from convloom.planner.layers import buffer_bandwidth
 from convloom.planning import Compiled
 
 _UNITS = {Kind.LOAD: "input", Kind.COMPUTE: "array", Kind.STORE: "output", Kind.MOVE: "memory"}

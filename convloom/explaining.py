@@ -10,7 +10,7 @@ from convloom.hw.table import Kind
 from convloom.planner.assignment import layers_of
 from convloom.planner.cost import Prediction
 from convloom.planner.design import Design
-from convloom.planner.estimates import operations_of, traffic_of
+from convloom.planner.layers import operations_of, traffic_of
 from convloom.planner.schedule import Schedule
 from convloom.planner.tiles import Tiled
 from convloom.tables import Summary

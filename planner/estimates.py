@@ -1,8 +1,8 @@
 """Turns models and a chip into the numbers that `balance` works on."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 from math import prod
@@ -11,112 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convloom.hw.buffer import Tiling
-from convloom.hw.config import ROWS, EngineConfig, Shape
+from convloom.hw.config import ROWS, Shape
 from convloom.hw.ports import BEAT_BYTES
 
-from .assignment import Layer, Models, layers_of
+from .assignment import Layer, layers_of
 from .balance import Allocation, Floats, Group, Problem
 from .bands import handed_bands
+from .layers import ROW_CYCLES, buffer_bandwidth, operations_of, traffic_of
 from .memory_timing import MemoryTiming
-from .operations import Kernel, Mode
 from .request import Request
 from .resources import SOFT_LUTS, WIDE_LUTS, logic, narrow_multipliers, reserved, slowdown
 from .sizing import ROUTABLE, bare
-from .tiles import tile, weight_words
-from .transfers import pack_first_layer
+from .tiles import weight_words
 
-ROW_CYCLES = 45  # to fill the pipeline
 _CONTROL_BLOCKS = 4  # of an engine's table and counters
 _MAP_LUTS = 40  # for each block RAM of the maps
 _SAVED = np.array([0, SOFT_LUTS, SOFT_LUTS + WIDE_LUTS])  # by a hard multiplier: if it is spare, narrow or wide
 _GROUPINGS = 30
-
-
-def operations_of(layer: Layer) -> int:
-    """MACs, or for a layer without weights the values that it takes in."""
-    return sum(item.macs or _results(item) * item.target.channels * prod(item.window.size) for item in layer[-1:])
-
-
-def traffic_of(layer: Layer) -> int:
-    """Bytes, if each input, weight and result moved once."""
-    last = layer[-1]
-    maps = {*last.sources, last.target} - {last.spare}
-    return sum(item.pixels * item.channels for item in maps) + last.weights.size * bool(last.macs)
-
-
-def buffer_bandwidth(shape: Shape) -> int:
-    """Bytes a cycle: a word of the maps and one of the weights in, and Q results out."""
-    return shape.m * (1 + shape.weight_lanes) + shape.q
-
-
-def _results(kernel: Kernel) -> int:
-    return prod(map(len, kernel.area) if kernel.area else kernel.size)
-
-
-def least_cycles(models: Sequence[Models], shapes: Sequence[Shape]) -> Floats:
-    """For each layer and shape, the cycles that the array, the requantizers or the reader takes at least."""
-    x, m, c, q, turns = np.array([(shape.x, shape.m, shape.c, shape.q, shape.turns) for shape in shapes]).T
-    widths, which = np.unique(m, return_inverse=True)
-
-    def bound(kernel: Kernel, *, first: bool) -> Floats:
-        source, target, window = kernel.sources[0], kernel.target, kernel.window
-        counts = [
-            [f(width) for f in (source.groups, source.used_lanes, target.groups, target.used_lanes)]
-            for width in widths.tolist()
-        ]
-        inputs, lanes, groups, results = np.array(counts)[which].T
-        rows, columns = map(len, kernel.area) if kernel.area else kernel.size
-        taps, (kh, kw) = prod(window.size), window.size
-        tiles = np.minimum.reduce(
-            [
-                np.ceil(a / height) * np.ceil(b * height / ROWS / x)
-                for a, b in ((rows, columns), (columns, rows))
-                for height in (1, ROWS)
-            ]
-        )
-        if window.stride == (1, 1) and kernel.size == kernel.source_size and (taps == 1 or len(kernel.sources) > 1):
-            tiles = np.ceil(rows * columns / ROWS / x)
-        fresh = (
-            taps if kernel.mode is Mode.MAX or len(kernel.sources) > 1 else prod(map(min, window.size, window.stride))
-        )
-        steps = np.full(len(shapes), 1 if kernel.mode is Mode.MAX else taps)
-        reads = np.full(len(shapes), rows * columns * fresh)
-        if kernel.mode is Mode.DENSE:
-            steps, reads = taps * inputs * np.ceil(lanes / c), reads * inputs
-            packed = first & (kw * source.channels <= m)  # the input port may put a row of taps in a word
-            steps = np.where(packed, kh * np.ceil(kw * source.channels / c), steps)
-            reads = np.where(packed, rows * columns * min(kh, window.stride[0]), reads)
-        drain = max(rows * columns, ROWS) * np.maximum(turns, np.ceil(results / q))
-        return groups * np.maximum.reduce([tiles * steps, drain, reads]).astype(float)  # type: ignore[no-any-return]
-
-    layers = [
-        (layer, index == 0) for program in models for model in program for index, layer in enumerate(layers_of(model))
-    ]
-    cycles = [sum(bound(kernel, first=first) for kernel in layer) for layer, first in layers]
-    return np.array(cycles).reshape(len(layers), len(shapes))
-
-
-def layer_cycles(models: Models, shapes: Sequence[Shape]) -> Floats:
-    """For each layer and shape, of one word width, by the cost model. Layers of one geometry are laid out once."""
-    known, rows = dict[Hashable, list[int]](), []
-    for model in models:
-        packed = dict(zip(model.fused, pack_first_layer(model.fused, shapes[0].m), strict=True))
-        for layer in layers_of(model):
-            kernels = [item for item in map(packed.get, layer) if isinstance(item, Kernel)]
-            key = tuple(
-                (k.mode, k.source_size, k.size, k.window, k.area, k.pooled, k.weights.shape, k.target.channels)
-                for k in kernels
-            )
-            if key not in known:
-                known[key] = [sum(_cycles(kernel, shape) for kernel in kernels) for shape in shapes]
-            rows.append(known[key])
-    return np.array(rows, float).reshape(len(rows), len(shapes))
-
-
-def _cycles(kernel: Kernel, shape: Shape) -> int:
-    apart = kernel.pooled and shape.x % 2  # the pool is then a row of its own, which reads every result
-    cycles = tile(replace(kernel, pooled=False) if apart else kernel, shape, EngineConfig.reuse_depth).cycles
-    return cycles + ROW_CYCLES + apart * (ROW_CYCLES + _results(kernel) * kernel.target.groups(shape.m))
 
 
 def blocks_without_maps(request: Request, shapes: Sequence[Shape]) -> dict[Shape, float]:
@@ -160,17 +71,12 @@ class Estimates:
         if self.memory:  # only some of the traffic leaves the chip
             bandwidth = np.minimum(bandwidth, (traffic / self._memory_cycles)[:, None])
         chip, taken = self.request.budget.chip, reserved(self.request.budget, off_chip=bool(self.memory))
-        luts, hard = (
-            ROUTABLE * chip.luts - taken.luts - _MAP_LUTS * self.map_blocks,
+        luts = ROUTABLE * chip.luts - taken.luts - _MAP_LUTS * self.map_blocks
+        hard, blocks = (
             chip.multipliers - taken.multipliers,
+            max(1, chip.block_rams - taken.block_rams - self.map_blocks),
         )
-        budget = np.array(
-            [
-                *(luts + saved * hard for saved in _SAVED),
-                hard,
-                max(1, chip.block_rams - taken.block_rams - self.map_blocks),
-            ]
-        )
+        budget = np.array([*(luts + _SAVED * hard), hard, blocks])
         return Problem(operations, traffic, self.cycles, bandwidth, self.cost, budget, self._score, _GROUPINGS)
 
     @cached_property
@@ -223,10 +129,8 @@ class Estimates:
             Tiling.smallest(width, max(1, int(depth)), self.request.budget.ram_shapes)
             for width, depth in zip(widths, depths.tolist(), strict=True)
         ]
-        return (
-            self._fixed_costs
-            + np.array([[each.width * (each.banks - 1)] * len(_SAVED) + [0, each.blocks] for each in tilings])[kinds]
-        )  # type: ignore[no-any-return]
+        costs = np.array([[each.width * (each.banks - 1)] * len(_SAVED) + [0, each.blocks] for each in tilings], float)
+        return self._fixed_costs + costs.take(kinds, axis=0)
 
     @cached_property
     def _forms(self) -> list[tuple[float, int, int]]:

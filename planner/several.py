@@ -1,6 +1,6 @@
 """Searches for a Design with a given count of engines, from two up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,19 +12,18 @@ from . import sizing
 from .assignment import Strategy
 from .balance import Groups, Outcome, Problem, search
 from .candidates import Candidate
-from .estimates import Estimates, layer_cycles, least_cycles
+from .estimates import Estimates
+from .layers import layer_cycles, least_cycles
 from .refine import best_allocations, settle
-from .request import Request
 from .strategies import shifted, stagings
-
-WorkOut = Callable[[Sequence[Shape], Sequence[Strategy]], Candidate | int]  # or the block RAMs that it lacks
+from .workshop import Workshop
 
 _WIDTHS = 1.3  # a word width is tried if a single engine could be this close with it
 _BANKS = 2  # of block RAMs, which an engine's maps are first taken to fill
 _HOPE = 0.97  # of its estimate, a schedule takes at least about this much
 _NEAR = 1.1  # a schedule this close to the best gets other cuts into stages
-_SLIGHT = 0.01
-_SHIFTS = 3
+_SLIGHT = 0.01  # of the interval; a layer this short does not affect the balance
+_SHIFTS = 3  # layers by which a cut may move
 _PATIENCE = 5  # proposals that are worked out, once there is a Design to beat
 
 
@@ -56,22 +55,28 @@ class Several:
     `best` takes less time than the first `limit`, and `outcome` led to it, or else was the most hopeful.
     """
 
-    def __init__(self, request: Request, count: int, work_out: WorkOut, limit: float, *, off_chip: bool) -> None:
-        self.request, self.count, self.work_out, self.limit = request, count, work_out, limit
-        self.memory = request.memory if off_chip else None
+    def __init__(self, workshop: Workshop, count: int, limit: float) -> None:
+        self.workshop, self.request, self.count, self.limit = workshop, workshop.request, count, limit
+        self.memory = self.request.memory if workshop.off_chip else None
         self.best: Candidate | None = None
         self.outcome: Outcome | None = None
 
-    def search(self, shapes: Sequence[Shape]) -> None:
-        bounds = least_cycles(self.request.programs, shapes).sum(axis=0)
+    def search(self) -> Candidate | None:
+        if self.memory and self.limit < np.inf and self.request.objective == "latency":
+            return None  # through the memory, engines do not work side by side on one task
+        shapes = list(self.workshop.shapes(self.count))
+        bounds = least_cycles(sum(self.request.programs, ()), shapes).sum(axis=0)
         widths = {m: bounds[[shape.m == m for shape in shapes]].min() for m in {shape.m for shape in shapes}}
         likely = {m for m, bound in widths.items() if bound <= _WIDTHS * min(widths.values())}
-        if self.memory and self.limit < np.inf and self.request.objective == "latency":
-            return  # through the memory, engines do not work side by side on one task
         for chosen in (likely, widths.keys() - likely):
             if chosen is likely or self.limit == np.inf:
                 options = ([shape for shape in shapes if shape.m == m] for m in sorted(chosen))
                 self._decide([each for some in options for each in self._propose(self._estimates(some))])
+        return self.best
+
+    def _work_out(self, shapes: Sequence[Shape], strategies: Sequence[Strategy]) -> Candidate | int:
+        found = self.workshop.work_out(shapes, strategies)
+        return found if isinstance(found, int) else self.workshop.finish(min(found, key=lambda each: each.time))
 
     def _estimates(self, shapes: Sequence[Shape]) -> Estimates:
         request = self.request
@@ -123,7 +128,7 @@ class Several:
         ]
         shapes, lacking = [estimates.shapes[option] for _, option in pairs], list[int]()
         for choice in range(max(map(len, each))):
-            found = self.work_out(shapes, [options[min(choice, len(options) - 1)] for options in each])
+            found = self._work_out(shapes, [options[min(choice, len(options) - 1)] for options in each])
             if isinstance(found, Candidate):
                 return self._shifted(shapes, found), min(lacking, default=0)
             lacking.append(max(1, found))
@@ -137,7 +142,7 @@ class Several:
             for _ in range(_SHIFTS):
                 now = best.design.strategies
                 moved = [shifted(*pair, step) for pair in zip(self.request.programs, now, strict=True)]
-                found = self.work_out(shapes, moved) if tuple(moved) != now else 0
+                found = self._work_out(shapes, moved) if tuple(moved) != now else 0
                 if isinstance(found, int) or found.time >= best.time:
                     break
                 best = found

@@ -14,7 +14,7 @@ from .assignment import Models, Strategy, assign, fingerprint, layers_of, name_o
 from .balance import Floats
 from .cost import Prediction, predict
 from .design import Design
-from .estimates import layer_cycles
+from .layers import layer_cycles
 from .ordering import order, with_tallies
 from .resident import Resident
 from .residuals import fuse_adds

@@ -16,7 +16,7 @@ from convloom.hw.table import Kind, table_of
 from convloom.model import golden
 from convloom.model.arithmetic import multiply_by_quantized
 from convloom.model.tflite_reader import read_tflite
-from convloom.planner.estimates import least_cycles
+from convloom.planner.layers import least_cycles
 from convloom.planner.lowering import lower
 from convloom.planner.operations import Kernel, Store
 from convloom.planner.strategies import resident_schedule
@@ -88,7 +88,7 @@ def test_placement_keeps_live_maps_apart(config, compiled):
 @on_every_engine
 def test_the_bound_is_never_above_the_prediction(config, compiled):
     for model in compiled[config]:
-        assert least_cycles([model.schedule.models], [config.shape]).sum() <= model.predicted_cycles
+        assert least_cycles(model.schedule.models, [config.shape]).sum() <= model.predicted_cycles
 
 
 @on_every_engine
