@@ -14,7 +14,8 @@ from convloom.boards.uart import check_baud
 from convloom.boards.verilog import SOURCES, to_verilog
 from convloom.folder import BITSTREAM, BUILT, DESIGN, LOG, RECORD, REPORT, VERILOG, Folder
 from convloom.planner.design import Design
-from convloom.planning import FilePath, Plan
+from convloom.planning import Plan
+from convloom.sources import FilePath
 
 TOP = Path(VERILOG).stem
 _STEM = 200  # characters, which any file system takes

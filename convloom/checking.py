@@ -11,6 +11,7 @@ from convloom.planner.operations import Kernel, Load, Map
 from convloom.planner.schedule import Row, Schedule
 from convloom.planner.tiles import Tiled
 from convloom.planner.transfers import Packing
+from convloom.planning import CompiledModel
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,15 @@ def compare(layer: str, hardware: NDArray[np.int8], expected: NDArray[np.int8], 
     return [Mismatch(layer, len(wrong), first_sample + index[0], index[1:], got, int(expected[index]))]
 
 
+def check_results(
+    model: CompiledModel, beats: NDArray[np.uint32], tensors: dict[Tensor, NDArray[np.int8]], first_sample: int
+) -> Iterator[Mismatch]:
+    """Compares before the host's steps, since softmax hides errors in all but the largest values."""
+    results = model.lowered.results
+    for tensor, values in zip(results, model.decode(beats), strict=True):
+        yield from compare("output" + f" {tensor.name}" * (len(results) > 1), values, tensors[tensor], first_sample)
+
+
 def writes_by_row(schedule: Schedule, model: int, trace: NDArray[np.void]) -> Iterator[tuple[Row, NDArray[np.void]]]:
     """Each of the model's rows that writes to a map, and those writes."""
     for engine, rows in enumerate(schedule.rows):
@@ -57,10 +67,10 @@ def writes_by_row(schedule: Schedule, model: int, trace: NDArray[np.void]) -> It
 def check_trace(
     schedule: Schedule, model: int, trace: NDArray[np.void], tensors: dict[Tensor, NDArray[np.int8]], first_sample: int
 ) -> Iterator[Mismatch]:
-    """The layers that differ, in the order of the model."""
+    """The layers that differ, in the order of the model. A map of lowering's own shows in the layer that it serves."""
     writers: dict[Map, list[tuple[Row, NDArray[np.void]]]] = {}
     for row, writes in writes_by_row(schedule, model, trace):
-        if (item := row.operation.maps[0].root).tensor:
+        if (item := row.operation.maps[0].root).tensor in tensors:
             writers.setdefault(item, []).append((row, writes))
     m, order = schedule.engines[0].shape.m, {tensor: index for index, tensor in enumerate(tensors)}
     for item, rows in sorted(writers.items(), key=lambda pair: order[pair[0].tensor]):  # type: ignore[index]

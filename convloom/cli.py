@@ -58,6 +58,7 @@ def _steering(
     clock: options.Clock = None,
     memory_clock: options.MemoryClock = None,
     scale_bits: options.ScaleBits = None,
+    calibrate: options.Calibrate = None,
 ) -> Planner:
     return partial(
         convloom.plan,
@@ -71,6 +72,7 @@ def _steering(
         clock_mhz=clock,
         memory_mhz=memory_clock,
         scale_bits=scale_bits,
+        calibrate=calibrate,
     )
 
 
@@ -123,12 +125,13 @@ def sim(
     inputs: options.Input = None,
     output: options.Output = None,
     vcd: options.Vcd = None,
+    runtime: options.Runtime = False,
     report: options.Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Simulate the RTL, and check every value of every layer. Several models run interleaved."""
     planned = planner(interleave=True)
-    results = _infer(planned, output, partial(convloom.simulate_interleaved, planned, inputs, vcd=vcd))
+    results = _infer(planned, output, partial(convloom.simulate_interleaved, planned, inputs, vcd=vcd, runtime=runtime))
     if report:
         convloom.write_report(planned, report, results)
     summary = _summary(planned, results)
@@ -138,6 +141,12 @@ def sim(
             f"The hardware differs from the model, first at {summary['first_mismatch']}. "
             "This is a fault in convloom: please report it, with the model."
         )
+    for each in summary.get("results", [summary]):
+        if each["runtime"] and each["runtime"]["failures"]:
+            raise ConvloomError(
+                f"{each['model']} differs from {each['runtime']['name']}, first at layer "
+                f"{each['runtime']['failures'][0]}. docs/operators.md and docs/onnx.md list the known causes."
+            )
 
 
 @_planning
@@ -165,10 +174,11 @@ def run(
     inputs: options.Input = None,
     output: options.Output = None,
     load: options.Load = False,
+    calibrate: options.Calibrate = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model on a board. Several models run interleaved."""
-    planned = convloom.plan(*models or [], design=design, interleave=True)
+    planned = convloom.plan(*models or [], design=design, interleave=True, calibrate=calibrate)
     results = _infer(planned, output, partial(convloom.run_interleaved, planned, port, inputs, load=load))
     _show(_summary(planned, results), render.board_run, as_json)
 
@@ -191,7 +201,7 @@ def _infer(
     with progress_on_stderr() as progress:
         results = infer(progress=progress)
     for result, path in zip(results, outputs or (), strict=False):
-        write_outputs(path, [result.outputs])
+        write_outputs(path, result.all_outputs)
     return results
 
 

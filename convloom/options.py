@@ -25,6 +25,7 @@ Shape = Annotated[str | None, _option("--shape", "X,M,C", "Fix the MAC array's c
 Clock = Annotated[float | None, _option("--clock", "MHZ", "The core's clock, which `build` must then meet.")]
 MemoryClock = Annotated[float | None, _option("--memory-clock", "MHZ", "A slower SDRAM clock. Default: 100.")]
 ScaleBits = Annotated[int | None, _option("--scale-bits", "31|8", "31 is exact and the default; 8 is smaller.")]
+Calibrate = Annotated[Path | None, _option("--calibrate", "X", "Quantize a float model with these samples.")]
 
 Folder = Annotated[Path, _option("--output", "DIR", "The folder to write to.", "-o")]
 Portable = Annotated[bool, typer.Option("--portable", help="Instantiate no vendor multiplier or RAM.")]
@@ -32,9 +33,10 @@ Baud = Annotated[int | None, _option("--baud", "RATE", "The serial link's rate. 
 
 Report = Annotated[Path | None, _option("--report", "FILE.html", "Write a page with the roofline and the schedule.")]
 Input = Annotated[
-    list[Path] | None, _option("--input", "X", "Samples: a .npy, or a .npz with x and optional labels y.")
+    list[Path] | None, _option("--input", "X", "Samples: a .npy, or a .npz with x (or x0, x1…) and optional labels y.")
 ]
 Output = Annotated[list[Path] | None, _option("--output", "Y", "A .npy or .npz file for the results.")]
+Runtime = Annotated[bool, typer.Option("--runtime", help="Also compare each layer with the framework's runtime.")]
 Vcd = Annotated[Path | None, _option("--vcd", "FILE", "Write a waveform.")]
 Port = Annotated[str, _option("--port", "PORT", "The board's serial port, such as /dev/ttyUSB0.")]
 Load = Annotated[bool, typer.Option("--load", help="Load the Design's bitstream first, with openFPGALoader.")]

@@ -1,6 +1,5 @@
 """Plans: a Design, and each model compiled for it."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from convloom.boards.catalog import find_board
 from convloom.explaining import engine_table, layer_table
@@ -17,25 +16,21 @@ from convloom.hw.core import Core
 from convloom.hw.ports import MAX_ENGINES, MAX_MODELS
 from convloom.model import golden
 from convloom.model.errors import ConvloomError
-from convloom.model.graph import Graph
-from convloom.model.load import load_model
+from convloom.model.graph import Graph, Tensor
 from convloom.planner.balance import Outcome
 from convloom.planner.budget import Resources
 from convloom.planner.compiler import compile_program
 from convloom.planner.cost import Prediction, predict
 from convloom.planner.design import Design
 from convloom.planner.lowering import Lowered, lower
-from convloom.planner.program import Program
+from convloom.planner.program import Program, offsets
 from convloom.planner.request import Request
 from convloom.planner.resources import on_board
 from convloom.planner.schedule import Schedule
 from convloom.planner.search import choose_design
 from convloom.planner.strategies import schedule_for
-from convloom.samples import check_samples, random_samples, read_samples
-
-EXAMPLE = Path(__file__).with_name("example.tflite")
-FilePath = str | os.PathLike[str]
-Samples = tuple[NDArray[np.int8], NDArray[np.int64] | None]  # and their labels
+from convloom.samples import Arrays, Samples, Source, random_inputs, read_samples
+from convloom.sources import EXAMPLE, FilePath, Origin, open_models
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +52,8 @@ class Compiled:
 @dataclass(frozen=True)
 class CompiledModel:
     compiled: Compiled
-    number: int = 0  # in its Program
-    is_example: bool = False
+    number: int  # in its Program
+    origin: Origin
 
     @property
     def design(self) -> Design:
@@ -88,31 +83,32 @@ class CompiledModel:
     def predicted_cycles(self) -> int:
         return self.compiled.prediction.latencies[self.number]
 
-    def samples(self, inputs: FilePath | ArrayLike | None) -> Samples:
-        """Samples and labels from a file or an array. With neither: the example's own, or seeded random ones."""
-        tensor = self.graph.inputs[0]
-        if inputs is None and not self.is_example:
-            return random_samples(tensor, 4, seed=0), None
-        if inputs is None or isinstance(inputs, str | os.PathLike):
-            return read_samples(EXAMPLE.with_suffix(".npz") if inputs is None else inputs, tensor)
-        return check_samples(inputs, tensor), None
+    def samples(self, inputs: Source | None) -> Samples:
+        """Samples and labels from a file or from arrays. With neither: the example's own, or seeded random ones."""
+        if inputs is None and self.origin.path != EXAMPLE:
+            return Samples(random_inputs(self.graph, 4, seed=0))
+        return read_samples(EXAMPLE.with_suffix(".npz") if inputs is None else inputs, self.graph.inputs)
 
-    def encode(self, samples: NDArray[np.int8]) -> NDArray[np.uint32]:
-        """Rows of input beats, from samples of the model's input and the host's scaling of them."""
-        for layer in self.lowered.scaling:
-            samples = golden.run_layer(layer, [samples], self.design.scale_bits)
-        return self.program.encode(samples, self.number)
+    def encode(self, *inputs: NDArray[Any]) -> NDArray[np.uint32]:
+        """Rows of input beats, from samples of each of the model's inputs and the host's steps on them."""
+        lowered = self.lowered
+        values = golden.run(replace(self.graph, layers=lowered.scaling), inputs, self.design.scale_bits)
+        rows = np.zeros((len(inputs[0]), self.program.models[self.number].input_bytes), np.int8)
+        for tensor, start in zip(lowered.inputs, offsets(lowered.inputs), strict=True):
+            rows[:, start : start + tensor.size] = values[tensor].reshape(len(rows), tensor.size)
+        return self.program.encode(rows, self.number)
 
-    def decode(self, beats: NDArray[np.uint32]) -> NDArray[np.int8]:
+    def decode(self, beats: NDArray[np.uint32]) -> Arrays:
         """What the hardware gave, before the host's steps."""
-        return self.program.decode(beats, self.number).reshape(-1, *self.lowered.result.shape)
+        rows, results = self.program.decode(beats, self.number), self.lowered.results
+        places = zip(results, offsets(results), strict=True)
+        return [rows[:, start : start + tensor.size].reshape(-1, *tensor.shape) for tensor, start in places]
 
-    def finish(self, beats: NDArray[np.uint32]) -> NDArray[np.int8]:
-        """The model's output, from what the hardware gave and the host's steps."""
-        values = self.decode(beats)
-        for layer in self.lowered.host:
-            values = golden.run_layer(layer, [values])
-        return values
+    def finish(self, beats: NDArray[np.uint32]) -> Arrays:
+        """Each of the model's outputs, from what the hardware gave and the host's steps."""
+        lowered = self.lowered
+        values = golden.run(replace(self.graph, inputs=lowered.results, layers=lowered.host), self.decode(beats))
+        return [values[tensor] for tensor in self.graph.outputs]
 
     def layers(self, **counters: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
         """What `plan` shows of each layer, and the sums of these counters, which are listed by engine and entry."""
@@ -124,10 +120,17 @@ class CompiledModel:
             "model": self.graph.name,
             "macs": self.graph.macs,
             "host_ops": [layer.name.split()[-1] for layer in (*lowered.scaling, *lowered.host)],
+            "calibration": self.origin.summary(),
+            "inputs": list(map(_port, self.graph.inputs)),
+            "outputs": list(map(_port, self.graph.outputs)),
             "predicted_cycles": self.predicted_cycles,
             "predicted_interval": self.compiled.prediction.interval,
             "layers": self.layers(),
         }
+
+
+def _port(tensor: Tensor) -> dict[str, Any]:
+    return {"name": tensor.name, "type": np.dtype(tensor.dtype).name, "shape": list(tensor.shape)}
 
 
 @dataclass(frozen=True)
@@ -157,7 +160,7 @@ class Plan:
             raise ConvloomError("This plan has several models. Plan one of them for its Design: design=plan.design.")
         return self.models[0]
 
-    def samples(self, inputs: Sequence[FilePath | ArrayLike | None] | None) -> list[Samples]:
+    def samples(self, inputs: Sequence[Source | None] | None) -> list[Samples]:
         """For each model, from its own entry of `inputs`."""
         if inputs is not None and len(inputs) != len(self.models):
             raise ConvloomError(
@@ -220,12 +223,14 @@ def plan(
     clock_mhz: float | None = None,
     memory_mhz: float | None = None,
     scale_bits: int | None = None,
+    calibrate: Source | None = None,
 ) -> Plan:
     """Chooses a Design on `board` that runs all the models, or compiles them for a `design` made earlier.
 
     No model means the built-in example. `shape` fixes X, M and C; `scale_bits=8` trades exactness for size.
     Each model gets a Program of its own, unless they `interleave`, and so share one.
     `memory_mhz` slows the off-chip memory, which a Design uses only if its models do not fit on chip.
+    Float models are quantized with the samples in `calibrate`, and saved beside their files.
     """
     if (board is None) == (design is None):
         raise ConvloomError("Give either --board, to plan new hardware, or --design, to use hardware made earlier.")
@@ -247,8 +252,8 @@ def plan(
     if memory_mhz is not None:
         memory_mhz = find_board(budget.name).memory_clock(memory_mhz)
 
-    graphs = [model if isinstance(model, Graph) else load_model(model) for model in models or [EXAMPLE]]
-    lowered = [lower(graph, scale_bits) for graph in graphs]
+    origins = open_models(models, calibrate)
+    lowered = [lower(origin.graph, scale_bits) for origin in origins]
     programs = [tuple(lowered)] if interleave else [(item,) for item in lowered]
     if design is None:
         steering = objective or "latency", engines, ctc_interval, shape
@@ -260,9 +265,8 @@ def plan(
         aimed = design if objective in (None, design.objective) else replace(design, objective=objective, strategies=())
         schedules, outcomes = [schedule_for(program, aimed) for program in programs], ()
     compiled = [Compiled(design, schedule) for schedule in schedules]
-    members = (
-        CompiledModel(each, number, not models) for each in compiled for number in range(len(each.schedule.models))
-    )
+    places = ((each, number) for each in compiled for number in range(len(each.schedule.models)))
+    members = (CompiledModel(*place, origin) for place, origin in zip(places, origins, strict=True))
     return Plan(design, tuple(members), folder, clock_mhz, outcomes)
 
 

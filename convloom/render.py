@@ -65,6 +65,8 @@ def _simulated(summary: Summary) -> None:
         )
     if not summary["mismatches"]:
         _line(f"Every value of every layer equals {reference}, on {_samples(summary['samples'])}.")
+    if summary["runtime"]:
+        _line(summary["runtime"]["text"])
 
 
 def board_run(summary: Summary) -> None:
@@ -99,7 +101,13 @@ def _engines(summary: Summary) -> None:
     _table(tables.engines(summary))
 
 
+def _calibration(model: Summary) -> None:
+    if model["calibration"]:
+        _line(model["calibration"]["text"])
+
+
 def _host_steps(model: Summary) -> None:
+    _calibration(model)
     _line(f"Host steps: {', '.join(model['host_ops']) or 'none'}")
 
 
@@ -110,7 +118,8 @@ def _samples(count: int) -> str:
 def _predictions(summary: Summary) -> None:
     count = summary["samples"]
     if summary["predictions"] is None:
-        _line(f"Each output has shape {tuple(summary['output_shape'])}, and no classes. --output saves the values.")
+        shapes = " and ".join(str(tuple(shape)) for shape in summary["output_shapes"])
+        _line(f"Each output has shape {shapes}, and no classes. --output saves the values.")
         return
     lists = {title: summary[title.lower()] for title in ("Predictions", "Labels") if summary[title.lower()]}
     width = max(len(str(value)) for values in lists.values() for value in values[:SHOWN_SAMPLES])
@@ -122,5 +131,7 @@ def _predictions(summary: Summary) -> None:
 
 
 def _files(summary: Summary) -> None:
+    for model in summary["models"]:
+        _calibration(model)
     for path in summary["files"]:
         _line(f"Wrote {path}")

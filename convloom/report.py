@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 
 from convloom import charts, tables
 from convloom.model.errors import ConvloomError
-from convloom.planning import Compiled, FilePath, Plan
+from convloom.planning import Compiled, Plan
 from convloom.simulation import Simulation
+from convloom.sources import FilePath
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; max-width: 1150px; margin: 1.5em auto; padding: 0 1em }

@@ -9,29 +9,39 @@ from numpy.typing import NDArray
 
 from convloom.model.errors import ConvloomError
 from convloom.planning import CompiledModel, Plan
+from convloom.samples import Arrays
 
 
 @dataclass(frozen=True)
 class Results:
     plan: Plan
     model: CompiledModel
-    outputs: NDArray[np.int8]  # one row a sample, after the host's steps
+    all_outputs: Arrays  # in the model's order, types and layouts, after the host's steps
     labels: NDArray[np.int64] | None
 
     @property
+    def outputs(self) -> NDArray[Any]:
+        """The first output, which for most models is the only one, with a row a sample."""
+        return self.all_outputs[0]
+
+    @property
     def predictions(self) -> NDArray[np.int64] | None:
-        """Each sample's class. An output that is a map, or has the input's shape, has no classes."""
-        source, shape = self.model.graph.inputs[0], self.outputs.shape[1:]
-        if shape == source.shape or self.outputs[0].size != (shape or (1,))[-1] or self.outputs[0].size < 2:
+        """Each sample's class, from scores or an arg max. A map, or an output of the input's shape, has none."""
+        rows, shape = self.outputs.reshape(len(self.outputs), -1), self.outputs.shape[1:]
+        if len(self.all_outputs) > 1 or shape == self.model.graph.inputs[0].shape or rows.shape[1] != max((1, *shape)):
             return None
-        return self.outputs.reshape(len(self.outputs), -1).argmax(axis=1)
+        if rows.dtype in (np.int32, np.int64):
+            return rows[:, 0].astype(np.int64) if rows.shape[1] == 1 else None
+        return rows.argmax(axis=1) if rows.shape[1] > 1 else None
 
     def summary(self) -> dict[str, Any]:
         predictions, labels = self.predictions, self.labels
         return self.plan.summary() | {
             "model": self.model.graph.name,
+            "calibration": self.model.origin.summary(),
             "samples": len(self.outputs),
             "output_shape": list(self.outputs.shape[1:]),
+            "output_shapes": [list(each.shape[1:]) for each in self.all_outputs],
             "predictions": None if predictions is None else predictions.tolist(),
             "labels": None if labels is None else labels.tolist(),
             "accuracy": None if predictions is None or labels is None else float((predictions == labels).mean()),

@@ -8,17 +8,16 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from convloom.boards.protocol import DEFAULT_BAUD
-from convloom.checking import compare
+from convloom.checking import check_results
 from convloom.folder import BITSTREAM
 from convloom.loader import load_bitstream
 from convloom.model import golden
 from convloom.model.errors import ConvloomError
-from convloom.planning import CompiledModel, FilePath, Plan
+from convloom.planning import CompiledModel, Plan
 from convloom.results import Results, each_models, in_turns
-from convloom.samples import random_samples
+from convloom.samples import Source, random_inputs
 from convloom.serial_link import SerialLink
 
 _REPLUG_SECONDS = 5
@@ -36,15 +35,15 @@ class BoardRun(Results):
         return super().summary() | {"seconds": self.seconds, "samples_per_second": self.samples_per_second}
 
 
-def run(plan: Plan, port: str, inputs: FilePath | ArrayLike | None = None, **options: Any) -> BoardRun:
-    """Runs the plan's one model on `inputs`, a file or an array. The options are `run_interleaved`'s."""
+def run(plan: Plan, port: str, inputs: Source | None = None, **options: Any) -> BoardRun:
+    """Runs the plan's one model on `inputs`, a file or arrays. The options are `run_interleaved`'s."""
     return run_interleaved(plan, port, [inputs], **options)[plan.model.number]
 
 
 def run_interleaved(
     plan: Plan,
     port: str,
-    inputs: Sequence[FilePath | ArrayLike | None] | None = None,
+    inputs: Sequence[Source | None] | None = None,
     *,
     load: bool = False,
     progress: Callable[[str], None] = lambda stage: None,
@@ -70,7 +69,8 @@ def run_interleaved(
         for model in models:
             _check_known_answer(link, model)
         start = time.perf_counter()
-        tasks, beats = in_turns(list(map(len, xs))), [model.encode(x) for model, x in zip(models, xs, strict=True)]
+        beats = [model.encode(*x) for model, x in zip(models, xs, strict=True)]
+        tasks = in_turns(list(map(len, beats)))
         answers = link.infer(
             [beats[model][sample] for model, sample in tasks],
             [models[model].output_beats for model, _ in tasks],
@@ -89,12 +89,9 @@ def _await_port(port: str) -> None:
 
 
 def _check_known_answer(link: SerialLink, model: CompiledModel) -> None:
-    """Compares before the host's steps, since softmax hides errors in all but the largest values."""
-    x = random_samples(model.graph.inputs[0], 1, seed=0)
-    expected = golden.run(model.graph, [x], model.design.scale_bits)[model.lowered.result]
-    for mismatch in compare(
-        "output", model.decode(np.array(link.infer(model.encode(x), model.output_beats))), expected, 0
-    ):
+    x = random_inputs(model.graph, 1, seed=0)
+    beats = np.array(link.infer(model.encode(*x), model.output_beats))
+    for mismatch in check_results(model, beats, golden.run(model.graph, x, model.design.scale_bits), 0):
         raise ConvloomError(
             f"The board gives a wrong answer to a known input: {mismatch}. "
             "Load the bitstream again with --load. If that does not help, build with a lower --clock."

@@ -2,49 +2,83 @@
 
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from tokenize import TokenError
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from convloom.model.errors import ConvloomError
-from convloom.model.graph import Tensor
+from convloom.model.graph import Graph, Tensor
 
 # All that numpy lets through from a file that is damaged, holds pickles, or is of another kind.
 _FORMAT_ERRORS = (ValueError, EOFError, SyntaxError, TokenError, BadZipFile, zlib.error, RuntimeError, MemoryError)
 
+Arrays = list[NDArray[Any]]  # one for each input or output, with a row a sample
+Source = str | os.PathLike[str] | ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
 
-def read_samples(path: str | os.PathLike[str], tensor: Tensor) -> tuple[NDArray[np.int8], NDArray[np.int64] | None]:
-    """Reads samples from a .npy, or samples `x` and optional labels `y` from a .npz."""
+
+class Samples(NamedTuple):
+    inputs: Arrays
+    labels: NDArray[np.int64] | None = None
+
+
+def read_samples(source: Source, tensors: Sequence[Tensor]) -> Samples:
+    """From a .npy or .npz file, an array, or for several inputs a list or a dictionary of arrays."""
+    arrays, labels = pick_arrays(source, [tensor.name for tensor in tensors])
+    try:
+        inputs = [check_samples(array, tensor) for array, tensor in zip(arrays, tensors, strict=True)]
+        if len(counts := {len(x) for x in inputs}) > 1:
+            raise ConvloomError(f"The inputs have {sorted(counts)} samples. Give the same number for each.")
+        return Samples(inputs, None if labels is None else _check_labels(np.asarray(labels), len(inputs[0])))
+    except ConvloomError as error:
+        raise ConvloomError(f"{source}: {error}" if isinstance(source, str | os.PathLike) else str(error)) from None
+
+
+def pick_arrays(source: Source, names: Sequence[str]) -> tuple[list[Any], Any]:
+    """The array of each of the inputs with these names, and any labels; all unchecked."""
+    place, count = "The dictionary", len(names)
+    if isinstance(source, str | os.PathLike):
+        place, source = str(source), _load(source)
+    if not isinstance(source, Mapping):
+        if count > 1 and not (isinstance(source, list | tuple) and len(source) == count):
+            raise ConvloomError(
+                f"The model's inputs are {', '.join(names)}. Give an array for each, in a .npz as x0, x1 and so on."
+            )
+        return list(source) if count > 1 else [source], None  # type: ignore[arg-type]
+    numbered = ([f"{prefix}{index}" for index in range(count)] for prefix in ("x", "arr_"))
+    for keys in (["x"], names, *numbered):
+        if len(set(keys)) == count and all(key in source for key in keys):
+            return [source[key] for key in keys], None if "y" in keys else source.get("y")
+    wanted = ["x"] if count == 1 else [f"x{index}" for index in range(count)]
+    raise ConvloomError(
+        f"{place} holds {', '.join(source) or 'nothing'}, but no {' and '.join(wanted)}. "
+        f"Save it with numpy.savez(file, {', '.join(f'{key}=samples' for key in wanted)})."
+    )
+
+
+def _load(path: str | os.PathLike[str]) -> NDArray[Any] | dict[str, NDArray[Any]]:
     try:
         with open(path, "rb") as file:
             content = np.load(file, allow_pickle=False)
-            arrays = {"x": content} if isinstance(content, np.ndarray) else content
-            if "x" not in arrays:
-                names = ", ".join(arrays) or "nothing"
-                raise ConvloomError(f"{path} holds {names}, but no x. Save it with numpy.savez(file, x=samples).")
-            x, y = arrays["x"], arrays.get("y")
+            return content if isinstance(content, np.ndarray) else dict(content)
     except OSError as error:
         raise ConvloomError(f"Cannot read {path}: {error.strerror}. Give the path of a .npy or .npz file.") from error
     except _FORMAT_ERRORS as error:
         raise ConvloomError(
-            f"{path} is damaged, or is not a .npy or .npz file of numbers. Save an int8 array with numpy.save."
+            f"{path} is damaged, or is not a .npy or .npz file of numbers. Save an array with numpy.save."
         ) from error
-    try:
-        samples = check_samples(x, tensor)
-        return samples, None if y is None else _check_labels(np.asarray(y), len(samples))
-    except ConvloomError as error:
-        raise ConvloomError(f"{path}: {error}") from None
 
 
-def check_samples(array: ArrayLike, tensor: Tensor) -> NDArray[np.int8]:
-    """Returns contiguous int8 samples of shape `(n, *tensor.shape)`, and never guesses at a layout or a scale."""
-    expected = f"Input '{tensor.name}' takes int8 samples of shape {tensor.shape}"
+def check_samples(array: ArrayLike, tensor: Tensor) -> NDArray[Any]:
+    """Returns contiguous samples of the tensor's type and shape, and never guesses at a layout or a scale."""
+    dtype = np.dtype(tensor.dtype)
+    expected = f"Input '{tensor.name}' takes {dtype} samples of shape {tensor.shape}"
     try:
         x = np.asarray(array)
     except ValueError as error:
@@ -54,16 +88,39 @@ def check_samples(array: ArrayLike, tensor: Tensor) -> NDArray[np.int8]:
         raise ConvloomError(f"{expected}, but the array's shape is {x.shape}. Reshape or transpose it to (n, {rows}).")
     if not x.size:
         raise ConvloomError(f"{expected}, but the array has no rows. Give at least one sample.")
-    if flaw := _flaw(x):
+    if dtype.kind == "f" and x.dtype.kind != "f":
+        raise ConvloomError(f"{expected}, but the array is {x.dtype}. Scale the samples as in training, and cast them.")
+    if dtype.kind == "f" and not (abs(x) <= np.finfo(dtype).max).all():
+        raise ConvloomError(f"{expected}, but some values are infinite or NaN. Leave those samples out.")
+    if dtype.kind != "f" and (flaw := _flaw(x, dtype)):
         sign = "-" if tensor.zero_point < 0 else "+"
         formula = f"round(real / {tensor.scale:.9g}) {sign} {abs(tensor.zero_point)}"
-        raise ConvloomError(f"{expected}, but {flaw}. Quantize the samples as {formula}, clip them, and cast to int8.")
-    return np.ascontiguousarray(x, np.int8).reshape(-1, *tensor.shape)
+        raise ConvloomError(
+            f"{expected}, but {flaw}. Quantize the samples as {formula}, clip them, and cast to {dtype}."
+        )
+    return np.ascontiguousarray(x, dtype).reshape(-1, *tensor.shape)
 
 
-def random_samples(tensor: Tensor, count: int, seed: int) -> NDArray[np.int8]:
-    """Uniform over all of int8."""
-    return np.random.default_rng(seed).integers(-128, 128, (count, *tensor.shape), dtype=np.int8)
+def random_samples(tensor: Tensor, count: int, seed: int) -> NDArray[Any]:
+    """Uniform over all of the tensor's integers. Floats span the int8 values of its scale and zero point."""
+    rng, shape = np.random.default_rng(seed), (count, *tensor.shape)
+    if np.dtype(tensor.dtype).kind == "f":
+        return ((rng.uniform(-128, 127, shape) - tensor.zero_point) * tensor.scale).astype(tensor.dtype)
+    limits = np.iinfo(tensor.dtype)  # type: ignore[type-var]
+    return rng.integers(limits.min, limits.max + 1, shape, limits.dtype)
+
+
+def random_inputs(graph: Graph, count: int, seed: int) -> Arrays:
+    """For each input. A float one spans the range to which the model quantizes it."""
+    inputs = []
+    for index, tensor in enumerate(graph.inputs):
+        held = tensor
+        for layer in graph.layers:
+            held = layer.output if held.dtype != np.int8 and held in layer.inputs else held
+        inputs.append(
+            random_samples(replace(tensor, scale=held.scale, zero_point=held.zero_point), count, seed + index)
+        )
+    return inputs
 
 
 def check_output_path(path: str | os.PathLike[str], count_of_outputs: int) -> None:
@@ -103,16 +160,19 @@ def _is_whole(x: NDArray[Any]) -> bool:
     return x.dtype.kind in "iu" or (x.dtype.kind == "f" and bool((np.isfinite(x) & (x == x.round())).all()))
 
 
-def _flaw(x: NDArray[Any]) -> str | None:
+def _flaw(x: NDArray[Any], dtype: np.dtype[Any]) -> str | None:
     """Why the values cannot be taken as quantized ones."""
-    if x.dtype == np.uint8:
+    limits = np.iinfo(dtype)
+    if x.dtype == np.uint8 and dtype == np.int8:
         return "the array is uint8, which may be raw pixels (many image models take pixel - 128)"
+    if x.dtype == np.int8 and dtype == np.uint8:
+        return "the array is int8, which may be for an int8 model (a uint8 one mostly takes value + 128)"
     if x.dtype.kind not in "iuf":
         return f"the array is {x.dtype.name}"
     if not _is_whole(x):
         return f"the array is {x.dtype.name} with values that are not whole numbers"
-    if x.min() < -128 or x.max() > 127:
-        return f"the values run from {x.min():g} to {x.max():g}, beyond -128 to 127"
+    if x.min() < limits.min or x.max() > limits.max:
+        return f"the values run from {x.min():g} to {x.max():g}, beyond {limits.min} to {limits.max}"
     return None
 
 

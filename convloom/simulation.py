@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from math import ceil
 from multiprocessing.pool import ThreadPool
@@ -10,16 +10,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from convloom.bench import CORE_BENCH, CoreRun, run_core, start_vcd
 from convloom.boards.sdram import WithSdram
-from convloom.checking import Mismatch, check_trace, compare, writes_by_row
+from convloom.checking import Mismatch, check_results, check_trace, writes_by_row
 from convloom.hw.ports import CounterIndex
 from convloom.model import golden
-from convloom.planning import CompiledModel, FilePath, Plan
+from convloom.model.errors import ConvloomError
+from convloom.model.runtime import Comparison, compare_with_runtime
+from convloom.planning import CompiledModel, Plan
 from convloom.results import Results, each_models, in_turns
+from convloom.samples import Arrays, Source
 from convloom.simulator import compile_bench
+from convloom.sources import FilePath
 
 _BATCH_WRITES = 2_000_000  # keeps a batch's trace to some tens of megabytes
 _SHOWN_SAMPLES = 4
@@ -43,6 +47,7 @@ class Simulation(Results):
     mismatches: list[Mismatch]  # the first is where the hardware first went wrong
     scale_error: dict[str, float] | None  # against the exact model, if Scale_M is narrow
     timeline: list[Activity]  # of the first few samples
+    runtime: Comparison | None = None  # of the numpy model with the framework's runtime, if that was asked for
 
     def summary(self) -> dict[str, Any]:
         return super().summary() | {
@@ -52,36 +57,41 @@ class Simulation(Results):
             "mismatches": sum(mismatch.count for mismatch in self.mismatches),
             "first_mismatch": str(self.mismatches[0]) if self.mismatches else None,
             "scale_error": self.scale_error,
+            "runtime": self.runtime and _compared(self.runtime),
             "layers": self.layers,
         }
 
 
-def simulate(plan: Plan, inputs: FilePath | ArrayLike | None = None, **options: Any) -> Simulation:
-    """Simulates the plan's one model on `inputs`, a file or an array. The options are `simulate_interleaved`'s."""
+def simulate(plan: Plan, inputs: Source | None = None, **options: Any) -> Simulation:
+    """Simulates the plan's one model on `inputs`, a file or arrays. The options are `simulate_interleaved`'s."""
     return simulate_interleaved(plan, [inputs], **options)[plan.model.number]
 
 
 def simulate_interleaved(
     plan: Plan,
-    inputs: Sequence[FilePath | ArrayLike | None] | None = None,
+    inputs: Sequence[Source | None] | None = None,
     *,
     vcd: FilePath | None = None,
+    runtime: bool = False,
     stall_seed: int | None = None,
     platform: Any = None,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> list[Simulation]:
     """Feeds the core a sample of each model in turn, and checks every layer's every value.
 
+    With `runtime` the numpy model is in turn compared with the framework's own runtime, on the same samples.
     With `stall_seed` all streams stall at random. `platform` supplies other multipliers and RAMs.
     """
     compiled, design, models = plan.compiled, plan.design, plan.models
     xs, labels = zip(*plan.samples(inputs), strict=True)
+    counts = [len(x[0]) for x in xs]
     waveform = None if vcd is None else start_vcd(Path(vcd))
+    comparisons = [_compare(model, x, progress) if runtime else None for model, x in zip(models, xs, strict=True)]
     progress("Compiling the simulation")
     memory_mhz = design.memory_mhz
     make = (lambda: WithSdram(plan.core(), memory_mhz)) if memory_mhz else plan.core
     executable = compile_bench(make, CORE_BENCH, key=f"{plan.core_key} {memory_mhz}", platform=platform, vcd=bool(vcd))
-    program, schedule, finished, total = compiled.program, compiled.schedule, count(1), sum(map(len, xs))
+    program, schedule, finished, total = compiled.program, compiled.schedule, count(1), sum(counts)
     counted = [2 * len(entries) for entries in schedule.entries]
     indices = [CounterIndex.const({"engine": e, "index": i}).as_bits() for e, n in enumerate(counted) for i in range(n)]
     # Where tasks overlap, a latency needs one that goes alone, and an interval needs every stage full twice.
@@ -89,13 +99,11 @@ def simulate_interleaved(
     timed = 1 + overlapping + schedule.stages
 
     def run(first: int) -> tuple[CoreRun, list[_Share]]:
-        batches = [x[first : first + size] for x in xs]
+        batches = [[each[first : first + size] for each in x] for x in xs]
         if not first:
-            batches = [np.resize(x, (max(len(x), timed), *x.shape[1:])) for x in batches]
-        tasks, beats = (
-            in_turns(list(map(len, batches))),
-            [model.encode(x) for model, x in zip(models, batches, strict=True)],
-        )
+            batches = [[np.resize(each, (max(len(each), timed), *each.shape[1:])) for each in x] for x in batches]
+        beats = [model.encode(*x) for model, x in zip(models, batches, strict=True)]
+        tasks = in_turns(list(map(len, beats)))
         result = run_core(
             executable,
             program.beats,
@@ -114,7 +122,7 @@ def simulate_interleaved(
         shares = [_share(model, x, result, tasks, first) for model, x in zip(models, batches, strict=True)]
         return replace(result, trace=result.trace[:0].copy()), shares
 
-    workers, most = os.cpu_count() or 1, max(map(len, xs))
+    workers, most = os.cpu_count() or 1, max(counts)
     size = most if vcd else max(timed, min(ceil(most / workers), _BATCH_WRITES // sum(compiled.prediction.latencies)))
     with ThreadPool(workers) as pool:  # unlike an executor, it does not wait for its threads after Ctrl-C
         runs = list(pool.imap(run, range(0, most, size)))
@@ -127,7 +135,7 @@ def simulate_interleaved(
     }
     for number, (model, x) in enumerate(zip(models, xs, strict=True)):
         shares = [each[number] for _, each in runs]
-        outputs = model.finish(np.concatenate([share.beats for share in shares])[: len(x)])
+        outputs = model.finish(np.concatenate([share.beats for share in shares])[: counts[number]])
         ends = head.finished[: timed * len(models)][number :: len(models)]
         simulation = Simulation(
             plan,
@@ -140,6 +148,7 @@ def simulate_interleaved(
             mismatches=[mismatch for share in shares for mismatch in share.mismatches],
             scale_error=_scale_error(model, x, outputs),
             timeline=shares[0].timeline,
+            runtime=comparisons[number],
         )
         results.append(simulation)
     return results
@@ -153,14 +162,14 @@ class _Share(NamedTuple):
     timeline: list[Activity]
 
 
-def _share(model: CompiledModel, x: NDArray[np.int8], run: CoreRun, tasks: list[tuple[int, int]], first: int) -> _Share:
+def _share(model: CompiledModel, x: Arrays, run: CoreRun, tasks: list[tuple[int, int]], first: int) -> _Share:
     beats = each_models(run.outputs, tasks, model)
-    if not len(x):
+    if not len(beats):
         return _Share(beats, [], [])
-    tensors = golden.run(model.graph, [x], model.design.scale_bits)
+    tensors = golden.run(model.graph, x, model.design.scale_bits)
     mismatches = list(check_trace(model.schedule, model.number, run.trace, tensors, first))
-    mismatches += compare("output", model.decode(beats), tensors[model.lowered.result], first)
-    return _Share(beats, mismatches, [] if first else list(_timeline(model, run, len(x))))
+    mismatches += check_results(model, beats, tensors, first)
+    return _Share(beats, mismatches, [] if first else list(_timeline(model, run, len(beats))))
 
 
 def _timeline(model: CompiledModel, run: CoreRun, samples: int) -> Iterator[Activity]:
@@ -170,8 +179,28 @@ def _timeline(model: CompiledModel, run: CoreRun, samples: int) -> Iterator[Acti
                 yield Activity(row.owner.engine, row.operation.name, sample, int(cycles[0]), int(cycles[-1]))
 
 
-def _scale_error(model: CompiledModel, x: NDArray[np.int8], outputs: NDArray[np.int8]) -> dict[str, float] | None:
+def _compare(model: CompiledModel, x: Arrays, progress: Callable[[str], None]) -> Comparison:
+    if model.origin.path is None:
+        raise ConvloomError(f"The runtime needs the file of {model.graph.name}. Plan it from its path.")
+    if model.design.scale_bits != 31:
+        raise ConvloomError("With 8-bit scales the hardware does not equal the runtime. Leave out --runtime.")
+    progress("Comparing with the framework's runtime")
+    return compare_with_runtime(model.origin.path, x)
+
+
+def _compared(comparison: Comparison) -> dict[str, Any]:
+    """A tie that the runtime's own float errors decide is shown, but is no failure."""
+    return {
+        "name": comparison.runtime,
+        "layers": list(map(asdict, comparison.layers)),
+        "failures": [layer.layer for layer in comparison.failures(count_ties=False)],
+        "text": comparison.summary(),
+    }
+
+
+def _scale_error(model: CompiledModel, x: Arrays, outputs: Arrays) -> dict[str, float] | None:
     if model.design.scale_bits == 31:
         return None
-    errors = np.abs(outputs.astype(np.int64) - golden.run(model.graph, [x])[model.graph.outputs[0]])
-    return {"share": float((errors > 0).mean()), "largest": int(errors.max())}
+    exact, pairs = golden.run(model.graph, x), zip(outputs, model.graph.outputs, strict=True)
+    errors = np.concatenate([np.abs(y.astype(np.result_type(y, int)) - exact[tensor]).ravel() for y, tensor in pairs])
+    return {"share": float((errors > 0).mean()), "largest": errors.max().item()}

@@ -2,10 +2,12 @@
 
 import io
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from itertools import count
 from math import inf, log10
 from os import PathLike
 from pathlib import Path
@@ -43,46 +45,72 @@ def calibrate(
 ) -> Calibration:
     """Saves the model in int8, in its own format, and with its own float inputs and outputs.
 
-    `samples` has a row a sample, or is a list of such arrays for several inputs. The default `destination` is
-    NAME.int8.onnx or NAME.int8.tflite in the current folder.
+    `samples` has a row a sample, or is a list of such arrays for several inputs. Without a `destination` it goes
+    beside the model, as NAME.int8.onnx or NAME.int8.tflite, and replaces no file.
     """
     file = Path(model)
     data, arrays = read_model(file), [samples] if isinstance(samples, np.ndarray) else samples
-    path = Path(destination or f"{file.stem}.int8.{'tflite' if is_tflite(data) else 'onnx'}")
-    if path.exists() and path.samefile(file):
+    if destination and Path(destination).exists() and file.samefile(destination):
         raise ConvloomError(f"The quantized model would replace {file}. Choose another path for it.")
+    if float_inputs(file) is None:
+        raise ConvloomError(f"{file.name} is not a float model. Leave out --calibrate, or give the float one.")
     with _quiet(), refusing(f"{file.name} could not be quantized", "Check that it runs in its own framework."):
         quantized, before, after = (_tflite if is_tflite(data) else _onnx)(file, data, arrays)
     try:
-        path.write_bytes(quantized)
+        if destination:
+            Path(destination).write_bytes(quantized)
+        path = Path(destination) if destination else _save_beside(file, quantized)
     except OSError as error:
-        raise ConvloomError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+        advice = "Choose another path" if destination else "Run this in a folder that you can write to"
+        raise ConvloomError(f"Cannot write {error.filename or 'the model'}: {error.strerror}. {advice}.") from error
     return _measured(path, before, after)
 
 
+def float_inputs(file: Path) -> list[str] | None:
+    """The names of a float model's inputs; None for a quantized model."""
+    data = read_model(file)
+    if is_tflite(data):
+        from . import calibration_tflite, runtime_tflite
+
+        with refusing(f"{file.name} could not be quantized", "Check that it runs in its own framework."):
+            is_float = calibration_tflite.is_float(data)
+            return [port.name for port in runtime_tflite.input_ports(data)] if is_float else None
+    from . import onnx_file
+
+    model = onnx_file.parse(data, file)
+    return [entry.name for entry in onnx_file.inputs(model)] if onnx_file.is_float(model) else None
+
+
+def _save_beside(file: Path, quantized: bytes) -> Path:
+    """Under the first name that is free, or holds these very bytes. For a read-only folder, in the current one."""
+    folder = file.parent if os.access(file.parent, os.W_OK) and file.parent.stat().st_mode & 0o222 else Path()
+    suffix = "tflite" if is_tflite(quantized) else "onnx"
+    paths = (folder / f"{file.stem}.int8{f'-{number}' * (number > 1)}.{suffix}" for number in count(1))
+    path = next(
+        each for each in paths if not os.path.lexists(each) or (each.is_file() and each.read_bytes() == quantized)
+    )
+    if not path.exists():
+        with path.open("xb") as opened:
+            opened.write(quantized)
+    return path
+
+
 def _tflite(file: Path, data: bytes, samples: Arrays) -> tuple[bytes, Arrays, Arrays]:
-    from .calibration_tflite import is_float, quantize_tflite
+    from .calibration_tflite import quantize_tflite
     from .runtime_tflite import run_outputs
 
-    _require_float(file, is_float(data))
     quantized = quantize_tflite(data, samples)
     return quantized, run_outputs(data, samples), run_outputs(quantized, samples)
 
 
 def _onnx(file: Path, data: bytes, samples: Arrays) -> tuple[bytes, Arrays, Arrays]:
     from .calibration_onnx import quantize_onnx
-    from .onnx_file import is_float, parse
+    from .onnx_file import parse
     from .runtime_onnx import run_outputs
 
     model = parse(data, file)
-    _require_float(file, is_float(model))
     quantized = quantize_onnx(model, samples)
     return quantized, run_outputs(model, samples), run_outputs(parse(quantized, file), samples)
-
-
-def _require_float(file: Path, is_float: bool) -> None:
-    if not is_float:
-        raise ConvloomError(f"{file.name} is not a float model. Leave out --calibrate, or give the float one.")
 
 
 def _measured(path: Path, before: Arrays, after: Arrays) -> Calibration:

@@ -40,9 +40,17 @@ def split_ends(graph: Graph) -> Ends:
     middle = [layer for layer in graph.layers if layer not in {*before, *after}]
     scaling = _scaling(middle, _read(after, graph.outputs))
     middle = [layer for layer in middle if layer not in scaling]
-    results = _read(after, graph.outputs)
-    core = Graph(graph.name, _read(middle, results), results, tuple(middle))
-    return Ends((*before, *scaling), core, tuple(after))
+    results = tuple(dict.fromkeys(part for tensor in graph.outputs for part in _sources(tensor, after)))
+    inputs = _in_order(_read(middle, results), graph.inputs, [*before, *scaling])
+    return Ends((*before, *scaling), Graph(graph.name, inputs, results, tuple(middle)), tuple(after))
+
+
+def _in_order(tensors: Sequence[Tensor], inputs: Sequence[Tensor], layers: Sequence[Layer]) -> tuple[Tensor, ...]:
+    """In the order of the inputs from which the layers make them."""
+    ranks = {tensor: rank for rank, tensor in enumerate(inputs)}
+    for layer in layers:
+        ranks[layer.output] = min(ranks[tensor] for tensor in layer.inputs)
+    return tuple(sorted(tensors, key=ranks.__getitem__))
 
 
 def _read(layers: Sequence[Layer], outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -50,6 +58,11 @@ def _read(layers: Sequence[Layer], outputs: Sequence[Tensor]) -> tuple[Tensor, .
     made = {layer.output for layer in layers}
     wanted = [*(tensor for layer in layers for tensor in layer.inputs), *outputs]
     return tuple(dict.fromkeys(tensor for tensor in wanted if tensor not in made))
+
+
+def _sources(tensor: Tensor, layers: Sequence[Layer]) -> tuple[Tensor, ...]:
+    """What the layers make it from."""
+    return _read(prune(Graph("", (), (tensor,), tuple(layers))).layers, [tensor])
 
 
 def _conversions(graph: Graph) -> list[Layer]:

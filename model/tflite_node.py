@@ -12,7 +12,6 @@ from . import moves
 from .graph import Layer, Tensor
 from .host import UINT8_OFFSET
 from .problems import CALIBRATE, FIX_SHAPE, REPLACE, require
-from .problems import Unsupported as Unsupported  # the ONNX reader takes it from here
 from .tflite_file import ABSENT, File, FileOperator, FileTensor
 
 QUANTIZE = (

@@ -21,8 +21,6 @@ from .tflite_node import (
 )
 from .tflite_operators import OPERATORS
 
-_Problems = Problems  # the ONNX reader takes it from here
-
 
 def read_tflite(data: bytes, name: str) -> Graph:
     """`name` is the graph's name, and the model's in messages."""

@@ -1,8 +1,7 @@
-"""Lowers ADD to depthwise kernels that give the runtime's result for all 65,536 pairs of inputs."""
+"""Lowers ADD and SUB to depthwise kernels that give the runtime's result for all 65,536 pairs of inputs."""
 
 from collections.abc import Iterator
 from math import ceil
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,8 @@ from convloom.model import golden
 from convloom.model.arithmetic import ADD_SHIFT, Multiplier, add_multipliers, multiply_by_quantized, quantize_multiplier
 from convloom.model.graph import Add, AddConstant, Window
 
-from .operations import WIDE_MAX, Kernel, Map, Mode, Scales, wide_weights
+from .operations import WIDE_MAX, Kernel, Map, Scales, wide_weights
+from .pointwise import all_pairs, side_by_side, value_by_value
 
 FIT_MAX = 4 * WIDE_MAX  # two taps of four steps take as long as a tile's results need to drain
 _TRIES = 32
@@ -18,21 +18,20 @@ _TRIES = 32
 SPARE_WEIGHTS = ceil(2**ADD_SHIFT / WIDE_MAX) + 4 * ceil(2 ** (ADD_SHIFT - 1) / WIDE_MAX)
 
 
-def lower_add(layer: Add, sources: tuple[Map, Map], target: Map, scale_bits: int) -> list[Kernel]:
+def lower_add(layer: Add, sources: tuple[Map, ...], target: Map, scale_bits: int) -> list[Kernel]:
     """One weighted sum where that can be proven exact; else two kernels that round just as the runtime does."""
     spare = Map(f"{layer.name} remainder", target.pixels, target.channels)
     result = value_by_value(layer.name, target, layer.output.zero_point, layer.clamp)
     if fit := fit_add(layer, scale_bits):
         weights, scales = wide_weights([fit[0]]), fit[1]
-        window = Window((1, 2), dilation=(0, 0))
-        return [Kernel(**result, sources=sources, window=window, weights=weights, scales=scales, spare=spare)]
+        return [Kernel(**result, **side_by_side(sources), weights=weights, scales=scales, spare=spare)]
 
     # The runtime scales the coarser input by exactly 2**19.
     *multipliers, (out_m, out_e) = add_multipliers(layer, scale_bits)
     fine = int(layer.inputs[1].scale < layer.inputs[0].scale)
     fine_zero, coarse_zero = layer.inputs[fine].zero_point, layer.inputs[1 - fine].zero_point
     remainder, whole, used = split_scaling(layer.name, sources[fine], spare, fine_zero, multipliers[fine])
-    half = 1 << (ADD_SHIFT - 1)
+    half, whole, used = layer.signs[1 - fine] << (ADD_SHIFT - 1), layer.signs[fine] * whole, layer.signs[fine] * used
     total = Kernel(
         **result,
         sources=(sources[1 - fine], sources[fine], spare),
@@ -42,13 +41,6 @@ def lower_add(layer: Add, sources: tuple[Map, Map], target: Map, scale_bits: int
         spare=spare,  # other scales may take more steps for the remainder
     )
     return [remainder, total]
-
-
-def value_by_value(name: str, target: Map, zero_point: int, clamp: tuple[int, int] = (-128, 127)) -> dict[str, Any]:
-    """The fields of a kernel that takes its maps as one line of pixels."""
-    line = (1, target.pixels)
-    output = dict(target=target, zero_point=zero_point, clamp=clamp)
-    return dict(output, name=name, mode=Mode.DEPTHWISE, source_size=line, size=line)
 
 
 def split_scaling(
@@ -73,8 +65,7 @@ def split_scaling(
 
 def fit_add(layer: Add, scale_bits: int) -> tuple[tuple[int, int], Scales] | None:
     """Two weights and a scale that match the runtime on every pair, if the search finds any."""
-    values = np.arange(-128, 128, dtype=np.int8)
-    pairs = [axis.reshape(1, -1) for axis in np.meshgrid(values, values)]
+    pairs = all_pairs()
     expected = golden.run_layer(layer, pairs, scale_bits)
     zeros = [tensor.zero_point for tensor in layer.inputs]
     a, b = (axis.astype(np.int64) - zero for axis, zero in zip(pairs, zeros, strict=True))
@@ -86,7 +77,7 @@ def fit_add(layer: Add, scale_bits: int) -> tuple[tuple[int, int], Scales] | Non
 
 
 def fit_candidates(layer: Add | AddConstant, scale_bits: int) -> Iterator[tuple[int, int, int, int]]:
-    """Two weights, `m` and `e`: those closest to the runtime's two overall factors, the closest first."""
+    """Two signed weights, `m` and `e`: those closest to the runtime's two overall factors, the closest first."""
     *inputs, output = (np.ldexp(float(m), int(e) - 31) for m, e in add_multipliers(layer, scale_bits))
     factors = np.array(inputs) * output * 2**ADD_SHIFT
     if not factors.max() > 0:
@@ -96,4 +87,5 @@ def fit_candidates(layer: Add | AddConstant, scale_bits: int) -> Iterator[tuple[
     m, e = quantize_multiplier(factors.max() / larger, scale_bits)
     errors = np.abs(weights * np.ldexp(m, e - 31)[:, None] - factors).sum(axis=1)
     for index in np.argsort(errors, kind="stable")[:_TRIES]:
-        yield int(weights[index, 0]), int(weights[index, 1]), int(m[index]), int(e[index])
+        first, second = (weights[index] * layer.signs).tolist()
+        yield first, second, int(m[index]), int(e[index])

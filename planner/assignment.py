@@ -13,7 +13,6 @@ from convloom.hw.config import Shape
 
 from .lowering import Lowered
 from .operations import Kernel, Load, Map, Operation, Store, copy
-from .stretches import Stretches
 from .transfers import pack_first_layer
 
 Models = tuple[Lowered, ...]  # of one Program
@@ -120,11 +119,8 @@ def assign(models: Models, shapes: Sequence[Shape], strategy: Strategy, port_wor
             engine = strategy.engines[start + position] if isinstance(operation, Kernel) else 0
             owner = Owner(engine, stages[position], number)
             mine += [Step(part, owner) for part in _unfused(model, operation, shapes[engine])]
-        packed = pack_first_layer(tuple(step.operation for step in mine), shapes[0].m)
-        load = packed[0]
-        assert isinstance(load, Load)
-        if port_words is None or Stretches([load], shapes[0].m).grain_words([load]) <= port_words:
-            mine = [Step(operation, step.owner) for operation, step in zip(packed, mine, strict=True)]
+        packed = pack_first_layer(tuple(step.operation for step in mine), shapes[0].m, port_words)
+        mine = [Step(operation, step.owner) for operation, step in zip(packed, mine, strict=True)]
         steps += mine if port_words else _with_copies(mine)
         start += count
     return sorted(steps, key=lambda step: -step.owner.stage)

@@ -31,7 +31,7 @@ def compile_program(schedule: Schedule, design_id: int) -> Program:
     end = Header.const({"target": Target.END, "address": settings.as_bits()}).as_bits()
     body = b"".join([design_id.to_bytes(BEAT_BYTES, "little"), *entries, end.to_bytes(BEAT_BYTES, "little")])
     beats = np.frombuffer(body + zlib.crc32(body).to_bytes(BEAT_BYTES, "little"), "<u4")
-    return Program(beats, tuple(Ends(model.graph.inputs[0].size, model.result.size) for model in schedule.models))
+    return Program(beats, tuple(Ends.of(model.inputs, model.results) for model in schedule.models))
 
 
 def _constants(schedule: Schedule) -> Iterator[bytes]:

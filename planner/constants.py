@@ -4,36 +4,34 @@ The size of each form follows from shapes alone, so that a Design takes any retr
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from convloom.model import golden
-from convloom.model.arithmetic import ADD_SHIFT, Integers, add_multipliers, multiply_by_quantized, quantize_multiplier
-from convloom.model.graph import AddConstant, MulConstant, Window, WithConstant
+from convloom.model.arithmetic import ADD_SHIFT, add_multipliers, multiply_by_quantized, quantize_multiplier
+from convloom.model.forms import INT8_VALUES
+from convloom.model.graph import AddConstant, MulConstant, WithConstant
 
-from .add import FIT_MAX, fit_candidates, split_scaling, value_by_value
+from .add import FIT_MAX, fit_candidates, split_scaling
+from .builder import Builder
 from .operations import Kernel, Map, Scales, wide_weights
+from .pointwise import as_channels, evaluate_all, side_by_side, value_by_value
 
 
-def lower_constant(layer: WithConstant, source: Map, target: Map, scale_bits: int) -> list[Kernel]:
+def lower_constant(layer: WithConstant, builder: Builder) -> list[Kernel]:
     """The quickest kernels that give the runtime's result for every input."""
-    x = np.arange(-128, 128, dtype=np.int8)[:, None].repeat(len(layer.values), axis=1)
-    expected = golden.run_layer(layer, [x], scale_bits)
-    for kernels in _forms(layer, source, target, scale_bits):
-        maps = {source: x.astype(np.int64)}
-        for kernel in kernels:
-            maps[kernel.target] = _evaluate(kernel, maps)
-        if np.array_equal(maps[target], expected):
+    channels, (values,) = as_channels(layer.output.shape, layer.values)
+    (source,), target = builder.alike(layer, channels)
+    whole, distinct = replace(layer, values=values), replace(layer, values=np.unique(values))
+    x = INT8_VALUES.astype(np.int8)[:, None].repeat(len(distinct.values), axis=1)
+    expected = golden.run_layer(distinct, [x], builder.scale_bits)
+    forms = (_forms(each, source, target, builder.scale_bits) for each in (whole, distinct))
+    for kernels, trial in zip(*forms, strict=True):
+        if np.array_equal(evaluate_all(trial, {source: x})[target], expected):
             return kernels
     raise AssertionError(f"The last form of layer {layer.name} follows the runtime step by step, and yet differs")
-
-
-def _evaluate(kernel: Kernel, maps: dict[Map, Integers]) -> Integers:
-    """What the engine gives, for maps of (pixels, channels)."""
-    taps, scales = kernel.weights[:, 0].sum(axis=-1, dtype=np.int64).T, kernel.scales
-    sums = sum(maps[source] * tap for source, tap in zip(kernel.sources, taps, strict=True))
-    return (multiply_by_quantized(sums + scales.bias, scales.m, scales.e) + kernel.zero_point).clip(*kernel.clamp)
 
 
 def _forms(layer: WithConstant, source: Map, target: Map, scale_bits: int) -> Iterator[list[Kernel]]:
@@ -53,8 +51,8 @@ def _sums(layer: AddConstant, source: Map, result: dict[str, Any], scale_bits: i
     spare = Map(f"{layer.name} remainder", source.pixels, source.channels)
     zero, (sign, constant_sign) = layer.inputs[0].zero_point, layer.signs
     for weight, constant_weight, m, e in fit_candidates(layer, scale_bits):
-        scales = Scales.of(constant_sign * constant_weight * layer.centred - sign * weight * zero, m, e)
-        weights = wide_weights([[sign * weight]], FIT_MAX)
+        scales = Scales.of(constant_weight * layer.centred - weight * zero, m, e)
+        weights = wide_weights([[weight]], FIT_MAX)
         yield [Kernel(**result, sources=(source,), weights=weights, scales=scales, spare=spare)]
 
     multiplier, constant_multiplier, output_multiplier = add_multipliers(layer, scale_bits)
@@ -62,8 +60,7 @@ def _sums(layer: AddConstant, source: Map, result: dict[str, Any], scale_bits: i
     constant = multiply_by_quantized(layer.centred << ADD_SHIFT, *constant_multiplier)
     total = Kernel(
         **result,
-        sources=(source, spare),
-        window=Window((1, 2), dilation=(0, 0)),
+        **side_by_side((source, spare)),
         weights=wide_weights([[sign * whole, sign * used]], 1 << (ADD_SHIFT - 1)),
         scales=Scales.of(constant_sign * constant - sign * (whole + used) * zero, *output_multiplier),
     )

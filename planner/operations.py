@@ -161,7 +161,7 @@ class Kernel:
     @property
     def sum_bits(self) -> int:
         """Enough for any weights of this shape, and for the `w0·w1` that stays in the array's sums."""
-        largest = 1 << self.weight_bits - 1
+        largest = 128 if self.weights.dtype == np.int8 else 256
         return min(32, max(SUM_BITS, (self.weights[0].size * largest * (128 + largest // 2)).bit_length() + 1))
 
 
@@ -228,10 +228,14 @@ class Move:
 Operation = Load | Kernel | Store
 
 
+def unscaled(bias: Any = 0) -> Scales:
+    return Scales.of(bias, *quantize_multiplier(1.0))
+
+
 def copy(name: str, source: Map, target: Map) -> Kernel:
-    line, scales = (1, target.pixels), Scales.of(0, *quantize_multiplier(1.0))
+    line = (1, target.pixels)
     maps: dict[str, Any] = {"sources": (source,), "target": target, "source_size": line, "size": line}
-    return Kernel(name=name, mode=Mode.DEPTHWISE, weights=wide_weights([[1]]), scales=scales, **maps)
+    return Kernel(name=name, mode=Mode.DEPTHWISE, weights=wide_weights([[1]]), scales=unscaled(), **maps)
 
 
 def wide_weights(values: Any, room: int = 1) -> NDArray[np.int16]:

@@ -2,7 +2,9 @@
 
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,15 +13,25 @@ from numpy.typing import NDArray
 
 from convloom.hw.ports import BEAT_BYTES, MAX_MODELS
 from convloom.model.errors import ConvloomError
+from convloom.model.graph import Tensor
 
 FORMAT = 1
 _MAGIC = b"CLPG"
 _HEADER = struct.Struct("<4sIII")  # magic, format, models, and a CRC-32 of their ends and the beats that follow
 
 
+def offsets(tensors: Sequence[Tensor]) -> list[int]:
+    """Where each begins in a stream of bytes: every tensor fills up its last beat."""
+    return list(accumulate((tensor.size + -tensor.size % BEAT_BYTES for tensor in tensors[:-1]), initial=0))
+
+
 class Ends(NamedTuple):
     input_bytes: int
     output_bytes: int
+
+    @classmethod
+    def of(cls, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> "Ends":
+        return cls(*(offsets(tensors)[-1] + tensors[-1].size for tensors in (inputs, outputs)))
 
     @property
     def output_beats(self) -> int:

@@ -87,13 +87,15 @@ class Resident:
         return [item for item, owner in self.steps if isinstance(item, Kernel) and owner.engine == engine]
 
     def _constants(self, engine: int) -> Counter[Into]:
-        shape, used = self.engines[engine].shape, Counter[Into]()
+        shape, used, tables = self.engines[engine].shape, Counter[Into](), dict[int, int]()
         for kernel in self.kernels(engine):
             words = {Into.WEIGHTS: weight_words(kernel, shape), Into.SCALES: scale_words(kernel, shape)}
-            words |= {Into.LOOKUPS: LOOKUP_WORDS} if kernel.lookup is not None else {}
             words |= {Into.RESIDUALS: LOOKUP_WORDS} if kernel.residual else {}
             self.constants[kernel] = {into: used[into] for into in words}
             used.update(words)
+            if kernel.lookup is not None:  # kernels that hold the very same table share its words
+                self.constants[kernel][Into.LOOKUPS] = tables.setdefault(id(kernel.lookup), used[Into.LOOKUPS])
+                used[Into.LOOKUPS] = LOOKUP_WORDS * len(tables)
         return used
 
     def needs(self, engine: int, *, retrained: bool = False) -> Needs:

@@ -58,7 +58,7 @@ def choose_design(request: Request) -> Choice:
 def least_bytes(models: Models) -> int:
     """The weights and the results. Any other map might go round a ring."""
     kernels = [item for model in models for item in model.fused if isinstance(item, Kernel)]
-    return sum(item.weights.size for item in kernels) + sum(model.result.size for model in models)
+    return sum(item.weights.size for item in kernels) + sum(item.size for model in models for item in model.results)
 
 
 def _counts(request: Request) -> range:

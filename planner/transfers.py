@@ -11,6 +11,7 @@ from convloom.hw.loops import Walk
 from convloom.hw.ports import BEAT_BYTES
 
 from .operations import Cut, Kernel, Load, Map, Mode, Operation, Store
+from .stretches import Stretches
 
 
 @dataclass(frozen=True)
@@ -115,26 +116,39 @@ class Unpacking:
         return pixels * len(self.walk) // self.walk.counts["pixel"] + rest // BEAT_BYTES + 1
 
 
-def pack_first_layer(operations: tuple[Operation, ...], m: int) -> tuple[Operation, ...]:
-    """Lets the input port put a whole row of the first kernel in each word, where its few channels allow that."""
-    load, kernel, *rest = operations
-    assert isinstance(load, Load)
-    if not isinstance(kernel, Kernel) or any(load.target in operation.sources for operation in rest):
-        return operations
+def pack_first_layer(operations: tuple[Operation, ...], m: int, port_words: int | None = None) -> tuple[Operation, ...]:
+    """Lets the input port put a whole row of a kernel in each word, where its few channels allow that.
+
+    That serves the only reader of an input or of a reshape. Off chip, a stretch of it may take `port_words`.
+    """
+    result = list(operations)
+    for index, load in enumerate(operations):
+        if not isinstance(load, Load):
+            continue
+        reader, *others = (place for place, item in enumerate(operations) if load.target in item.sources)
+        if not others and isinstance(kernel := operations[reader], Kernel) and (packed := _packed(load, kernel, m)):
+            ports = [
+                item for item in (*operations[index - load.looped : index], packed[0]) if not isinstance(item, Kernel)
+            ]
+            if port_words is None or len(ports) * Stretches(ports, m).grain_words(ports) <= port_words:
+                result[index], result[reader] = packed
+    return tuple(result)
+
+
+def _packed(load: Load, kernel: Kernel, m: int) -> tuple[Load, Kernel] | None:
     window, channels, (height, width) = kernel.window, load.target.channels, kernel.source_size
     taps, columns = window.size[1], kernel.size[1]
     cut = Cut(width * channels, columns, window.stride[1] * channels, window.padding[1] * channels, kernel.padding)
     # The port holds M bytes, and passes over none.
     gapless = cut.step <= m and cut.length - m + cut.before <= (columns - 1) * cut.step <= cut.length
     if kernel.mode is not Mode.DENSE or window.dilation[1] != 1 or not (taps > 1 and taps * channels <= m and gapless):
-        return operations
+        return None
     packed = Map(load.target.name, height * columns, taps * channels)
     (rows, _), (stride, _), (padding, _) = window.size, window.stride, window.padding
-    kernel = replace(
+    return replace(load, target=packed, cut=cut), replace(
         kernel,
         sources=(packed,),
         source_size=(height, columns),
         window=replace(window, size=(rows, 1), stride=(stride, 1), padding=(padding, 0)),
         weights=kernel.weights.reshape(-1, rows, 1, packed.channels),
     )
-    return replace(load, target=packed, cut=cut), kernel, *rest

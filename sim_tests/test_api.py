@@ -5,7 +5,7 @@ from amaranth.lib import wiring
 
 import convloom
 from convloom.checking import Mismatch, compare
-from convloom.planning import EXAMPLE
+from convloom.sources import EXAMPLE
 
 
 def test_every_exported_name_resolves():

@@ -10,7 +10,7 @@ from networks import redraw
 import convloom
 from convloom import building
 from convloom.boards.flow import Build
-from convloom.planning import EXAMPLE
+from convloom.sources import EXAMPLE
 
 UNBUILT = {"convloom.sha256", "convloom_core.v", "design.json", "example.program"}
 BUILT = UNBUILT | {"build.json", "convloom.bit", "nextpnr.json", "nextpnr.log"}

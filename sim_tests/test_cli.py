@@ -9,7 +9,7 @@ from networks import Network, redraw, run_micro
 
 import convloom
 from convloom import planning, simulation
-from convloom.planning import EXAMPLE
+from convloom.sources import EXAMPLE
 
 KEYS = {"engines", "host_ops", "predicted_cycles", "predicted_interval", "clock_mhz"}
 

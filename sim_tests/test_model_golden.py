@@ -123,5 +123,5 @@ def test_short_multipliers_err_by_one_and_spare_softmax(rng):
 
 def test_example_knows_its_digits():
     data = (files("convloom") / "example.tflite").read_bytes()
-    x, y = read_samples(files("convloom") / "example.npz", read_tflite(data, "example").inputs[0])
+    (x,), y = read_samples(files("convloom") / "example.npz", read_tflite(data, "example").inputs)
     np.testing.assert_array_equal(assert_equals_micro(data, x)[-1].argmax(axis=1), y)

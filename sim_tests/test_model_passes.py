@@ -9,10 +9,8 @@ from operator_cases import CASES
 from convloom.model import forms, golden
 from convloom.model.arithmetic import multiply_half_even
 from convloom.model.ends import split_ends
-from convloom.model.errors import ConvloomError
 from convloom.model.graph import Tensor
 from convloom.model.tflite_reader import read_tflite
-from convloom.planner.lowering import lower
 
 
 def kinds(layers):
@@ -56,11 +54,6 @@ def test_each_part_has_what_it_reads(name, rng):
         made.add(layer.output)
     assert made == {*graph.inputs, *(layer.output for layer in graph.layers)}
     assert {tensor.dtype for tensor in (*ends.core.inputs, *ends.core.outputs)} == {np.int8}
-
-
-def test_planner_names_every_layer_that_it_cannot_lower(rng):
-    with pytest.raises(ConvloomError, match="1 MEAN, 4 LOGISTIC, 5 MUL"):
-        lower(read_tflite(CASES["squeeze and excite"](rng), "test"), 31)
 
 
 def test_half_even_rounds_as_fractions_do(rng):

@@ -129,4 +129,4 @@ def test_a_reset_at_any_time_leaves_nothing_behind(rng):
     for start in starts[1::2]:
         beats = record["o.payload.data"][moved[(moved >= start) & (moved < start + whole)]]
         assert len(beats) == new.output_beats
-        np.testing.assert_array_equal(new.finish(beats[None]), run_micro(models[1], x)[0])
+        np.testing.assert_array_equal(new.finish(beats[None])[0], run_micro(models[1], x)[0])

@@ -1,12 +1,50 @@
-"""Operators that the passes lower to plain convolutions, through the RTL."""
+"""Every operator through the RTL, on chip and off. The runtime equals the numpy model, and that equals the hardware."""
 
+import numpy as np
+import onnx_cases
 import pytest
-from harness import ENGINES, check_on
+from full_designs import DESIGNS, check_graph
+from network_operators import legacy
+from onnx_builder import Net, check
+from onnx_random import random_model
 from operator_cases import CASES
+from random_graphs import random_graph
+from reference import assert_equals_runtime, samples_for
 
-LOWERED = ["grouped", "1-D", "1-D causal", "pad", "max pool of least padding", "crop of a convolution", "limits"]
+from convloom.model.load import load_model
+from convloom.model.tflite_reader import read_tflite
 
 
-@pytest.mark.parametrize("name", [*LOWERED, "logistic end", "segmenter"])
-def test_case_is_exact(name, rng):
-    check_on(ENGINES["2,4,4,4"], CASES[name](rng), rng)
+def in_turn(index):
+    """Each model runs on one of the Designs."""
+    return [*DESIGNS.values()][index % len(DESIGNS)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_tflite_case(name, rng):
+    check_graph(in_turn([*CASES].index(name)), read_tflite(CASES[name](rng), "test"), rng)
+
+
+@pytest.mark.parametrize("name", ["grouped", "uneven SAME", "mean", "squeeze and excite", "pack", "SUB of two"])
+def test_tflite_case_in_uint8(name, rng):
+    check_graph(in_turn([*CASES].index(name) + 1), read_tflite(legacy(CASES[name](rng), rng), "test"), rng)
+
+
+@pytest.mark.parametrize("name", onnx_cases.CASES)
+def test_onnx_case(name, rng, tmp_path):
+    net = Net(rng)
+    path = net.save(tmp_path / "net.onnx", onnx_cases.CASES[name][0](net), "default")
+    check_graph(in_turn([*onnx_cases.CASES].index(name)), load_model(path), rng, net.samples(2))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_tflite_graph(seed, rng):
+    data = random_graph(np.random.default_rng(seed))
+    inputs = [samples_for(tensor, rng, 2) for tensor in read_tflite(data, "test").inputs]
+    check_graph(in_turn(seed), assert_equals_runtime(data, rng, inputs=inputs)[0], rng, inputs)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_onnx_graph(seed, rng, tmp_path):
+    draw = random_model(seed, tmp_path / "net.onnx")
+    check_graph(in_turn(seed), check(tmp_path / "net.onnx", draw), rng, draw(2))

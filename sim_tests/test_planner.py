@@ -155,8 +155,9 @@ def test_average_is_exact_on_every_sum(size, scale_bits, rng):
     real = np.pad(np.ones((26, 9), int), ((top, size[0]), (left, size[1])))
     counts = np.lib.stride_tricks.sliding_window_view(real, size)[::3, ::2].sum(axis=(2, 3))
     for kernel in kernels:
-        covered[np.ix_(*kernel.area)] += 1
-        (count,) = np.unique(counts[np.ix_(*kernel.area)])
+        area = np.ix_(*kernel.area or map(range, kernel.size))
+        covered[area] += 1
+        (count,) = np.unique(counts[area])
         sums = np.arange(-128 * count, 127 * count + 1)
         assert_array_equal(
             finish(kernel, sums * kernel.weights.sum()), np.sign(sums) * ((abs(sums) + count // 2) // count)

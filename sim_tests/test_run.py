@@ -13,7 +13,7 @@ from virtual_board import virtual_board
 
 import convloom
 from convloom.hw.ports import core_members
-from convloom.planning import EXAMPLE
+from convloom.sources import EXAMPLE
 
 
 class InvertedBit(wiring.Component):

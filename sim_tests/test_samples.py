@@ -1,4 +1,5 @@
 import errno
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ X = random_samples(TENSOR, 6, seed=1)
 )
 def test_every_clear_form_reads_alike(array, expected, tmp_path):
     np.save(tmp_path / "x.npy", array)
-    x, y = read_samples(tmp_path / "x.npy", TENSOR)
+    (x,), y = read_samples(tmp_path / "x.npy", [TENSOR])
     np.testing.assert_array_equal(x, expected, strict=True)
     assert x.flags.c_contiguous
     assert y is None
@@ -52,10 +53,45 @@ def test_unclear_samples_are_refused(array, message):
         check_samples(array, TENSOR)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "good", "bad", "message"),
+    [
+        (np.uint8, X.astype(int) + 128, X, "array is int8"),
+        (np.uint8, X.view(np.uint8), X.astype(int), "beyond 0 to 255"),
+        (np.float32, X / 4, X, "array is int8"),
+        (np.float32, X.astype(np.float16), np.full(X.shape, 1e39), "infinite or NaN"),
+    ],
+)
+def test_samples_have_the_models_own_type(dtype, good, bad, message):
+    tensor = replace(TENSOR, dtype=dtype)
+    np.testing.assert_array_equal(check_samples(good, tensor), good.astype(dtype), strict=True)
+    with pytest.raises(ConvloomError, match=f"takes {np.dtype(dtype)} samples.*{message}"):
+        check_samples(bad, tensor)
+
+
+PAIR = [TENSOR, Tensor("y", (3,))]
+
+
+@pytest.mark.parametrize("keys", [("x0", "x1"), ("arr_0", "arr_1"), ("image", "y")])
+def test_several_inputs(keys, tmp_path):
+    np.savez(tmp_path / "x.npz", **{keys[1]: X[:, 0, 0], keys[0]: X})
+    (first, second), labels = read_samples(tmp_path / "x.npz", PAIR)
+    assert (first.tolist(), second.tolist(), labels) == (X.tolist(), X[:, 0, 0].tolist(), None)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [(X, "inputs are image, y"), ({"x": X}, "no x0 and x1"), ([X, X[1:, 0, 0]], r"\[5, 6\] samples")],
+)
+def test_each_input_needs_its_samples(source, message):
+    with pytest.raises(ConvloomError, match=message):
+        read_samples(source, PAIR)
+
+
 @pytest.mark.parametrize("labels", [np.arange(6), np.arange(6.0), np.arange(6, dtype=np.uint8)[:, None]])
 def test_labels(labels, tmp_path):
     np.savez(tmp_path / "x.npz", x=X, y=labels)
-    assert read_samples(tmp_path / "x.npz", TENSOR)[1].tolist() == [*range(6)]
+    assert read_samples(tmp_path / "x.npz", [TENSOR])[1].tolist() == [*range(6)]
 
 
 @pytest.mark.parametrize(
@@ -71,20 +107,20 @@ def test_labels(labels, tmp_path):
 def test_wrong_archive_is_refused(arrays, message, tmp_path):
     np.savez(tmp_path / "x.npz", **arrays)
     with pytest.raises(ConvloomError, match=rf"x\.npz.*{message}"):
-        read_samples(tmp_path / "x.npz", TENSOR)
+        read_samples(tmp_path / "x.npz", [TENSOR])
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.npz"])
 def test_missing_or_truncated_file_is_refused(name, tmp_path):
     path = tmp_path / name
     with pytest.raises(ConvloomError, match="No such file"):
-        read_samples(path, TENSOR)
+        read_samples(path, [TENSOR])
     write_outputs(path, [X])
     data = path.read_bytes()
     for length in range(0, len(data), 17):
         path.write_bytes(data[:length])
         with pytest.raises(ConvloomError, match="damaged"):
-            read_samples(path, TENSOR)
+            read_samples(path, [TENSOR])
 
 
 def test_outputs_go_to_exactly_that_path(tmp_path):

@@ -1,0 +1,49 @@
+"""Where a plan's models come from: a graph, a quantized file, or a float file and samples to quantize it with."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from convloom.model import calibration
+from convloom.model.errors import ConvloomError
+from convloom.model.graph import Graph
+from convloom.model.load import load_model
+from convloom.samples import Source, pick_arrays
+
+EXAMPLE = Path(__file__).with_name("example.tflite")
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Origin:
+    graph: Graph
+    path: Path | None = None  # of the quantized file, if there is one
+    calibrated: calibration.Calibration | None = None
+
+    def summary(self) -> dict[str, Any] | None:
+        """Of its calibration. JSON has no infinity, so a model without any noise has no ratio."""
+        if not (result := self.calibrated):
+            return None
+        decibels = result.signal_to_noise_db if isfinite(result.signal_to_noise_db) else None
+        return asdict(result) | {"path": str(result.path), "signal_to_noise_db": decibels, "text": result.summary()}
+
+
+def open_models(models: Sequence[FilePath | Graph], samples: Source | None) -> list[Origin]:
+    """With `samples`, the float ones are quantized first. No model means the built-in example."""
+    origins = [_open(model, samples) for model in models or [EXAMPLE]]
+    if samples is not None and not any(origin.calibrated for origin in origins):
+        names = " and ".join(origin.graph.name for origin in origins)
+        raise ConvloomError(f"There is nothing to quantize in {names}. Leave out --calibrate, or give the float model.")
+    return origins
+
+
+def _open(model: FilePath | Graph, samples: Source | None) -> Origin:
+    if isinstance(model, Graph):
+        return Origin(model)
+    if samples is None or (names := calibration.float_inputs(Path(model))) is None:
+        return Origin(load_model(model), Path(model))
+    result = calibration.calibrate(model, pick_arrays(samples, names)[0])
+    return Origin(load_model(result.path), result.path, result)

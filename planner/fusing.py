@@ -1,0 +1,60 @@
+"""Moves tables and 2×2 max pools into the kernel before them. The engine clamps, then looks up, then pools."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convloom.model.forms import INT8_VALUES
+from convloom.model.graph import Window
+
+from .operations import Kernel, Mode, Operation
+
+_FUSED_POOL = Window((2, 2), (2, 2))
+
+
+def fuse_tables(operations: Sequence[Operation], tables: Iterable[Kernel]) -> tuple[Operation, ...]:
+    """`tables` are the kernels that only look values up. Each goes, if one kernel makes its source for it alone."""
+    result, uses = list(operations), Counter(item for operation in operations for item in operation.maps)
+    for table in tables:
+        writer = next(item for item in result if item.maps[0] is table.sources[0])
+        if isinstance(writer, Kernel) and uses[writer.target] == 2:
+            result.remove(table)
+            result[result.index(writer)] = replace(writer, target=table.target, lookup=_through(writer, table))
+            name = f"{writer.name} & {table.name}"
+            result = [replace(item, name=name) if item.name == writer.name else item for item in result]
+    return tuple(result)
+
+
+def fuse_pools(operations: Sequence[Operation]) -> tuple[Operation, ...]:
+    uses = Counter(source for operation in operations for source in operation.sources)
+    result: list[Operation] = []
+    for pool in operations:
+        before = result[-1] if result else None
+        if (
+            isinstance(pool, Kernel)
+            and isinstance(before, Kernel)
+            and (pool.mode, pool.window, pool.sources) == (Mode.MAX, _FUSED_POOL, (before.target,))
+            and (uses[before.target], before.size, before.area, before.pooled) == (1, pool.source_size, None, False)
+            # The pool's own table would come before the maximum, which is the same only if it never falls.
+            and (pool.lookup is None or (pool.lookup[1:] >= pool.lookup[:-1]).all())
+        ):
+            rows, columns = (min(side, 2 * pooled) for side, pooled in zip(before.size, pool.size, strict=True))
+            name = f"{before.name} + {pool.name}"
+            fused = replace(before, name=name, target=pool.target, size=(rows, columns), pooled=True)
+            if before.lookup is None and pool.lookup is None:
+                low, high = np.clip(before.clamp, *pool.clamp).tolist()
+                result[-1] = replace(fused, clamp=(low, high))
+            else:
+                result[-1] = replace(fused, lookup=_through(before, pool))
+        else:
+            result.append(pool)
+    return tuple(result)
+
+
+def _through(first: Kernel, second: Kernel) -> NDArray[np.int8]:
+    """The first's table, then the second's clamp and table."""
+    values = (INT8_VALUES if first.lookup is None else first.lookup.astype(np.int64)).clip(*second.clamp)
+    return values.astype(np.int8) if second.lookup is None else second.lookup[values + 128]
