@@ -1,27 +1,39 @@
-"""Makes the quantized ONNX file of timm's ResNet-18 at 224×224. As a script, it compares that with onnxruntime."""
+"""timm's ResNet-18 at 224×224, quantized: its plan, its simulation, its roofline and its agreement with onnxruntime.
 
+An argument names a quantized file to use in place of the download.
+"""
+
+import resource
 import sys
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
-from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
-from safetensors.numpy import load_file
 
+import convloom
+from convloom.hw.ports import BEAT_BYTES
 from convloom.model.calibration import calibrate
+from convloom.model.graph import Host, Move, Weighted
 from convloom.model.runtime import compare_with_runtime
+from convloom.planner.memory_timing import BEAT_CYCLES
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 CACHE = Path(__file__).resolve().parents[1] / "build" / "resnet18_qdq.onnx"
 SHAPE = (3, 224, 224)
+BOARD = "ulx3s-85f"
+SECONDS, GIBIBYTES, SHARE = 20, 2, 0.7  # the goals: for planning, and of the roofline
 
 
 def quantized_resnet18(path: Path = CACHE) -> Path:
     """Downloads the weights, unless the file is there already."""
     if not path.exists():
+        from huggingface_hub import hf_hub_download
+        from safetensors.numpy import load_file
+
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=path.parent) as folder:
             source = Path(folder, "float.onnx")
@@ -72,8 +84,47 @@ def float_model(weights: dict[str, NDArray[np.float32]]) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-if __name__ == "__main__":
+def roofline(plan: convloom.Plan, *, maps: bool) -> float:
+    """The sum over layers of the cycles that the arrays or the SDRAM need, whichever is more, at their peak rates.
+
+    A layer fetches its weights once. With `maps`, it also moves the part of each map that exceeds the map buffers.
+    """
+    design, total = plan.design, 0.0
+    assert design.memory_mhz
+    rate = BEAT_BYTES / BEAT_CYCLES * design.memory_mhz / design.clock_mhz
+    macs, held = sum(each.shape.macs for each in design.engines), sum(each.maps.depth for each in design.engines)
+    for layer in plan.model.graph.layers:
+        if not isinstance(layer, Host | Move):
+            moved = layer.weights.size if isinstance(layer, Weighted) else 0
+            moved += maps * sum(max(0, item.size - held * design.word_bytes) for item in (*layer.inputs, layer.output))
+            total += max(layer.macs / macs, moved / rate)
+    return total
+
+
+def main(path: Path) -> bool:
+    """Whether it meets all goals."""
+    start = time.perf_counter()
+    plan = convloom.plan(path, board=BOARD)
+    beats = len(plan.compiled.program.beats)
+    seconds = time.perf_counter() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+    print(f"Planned and compiled in {seconds:.1f} s and {peak:.2f} GiB, to {beats * BEAT_BYTES:,} bytes.")
+
+    result = convloom.simulate(plan, images(1, seed=2))
+    wrong = sum(mismatch.count for mismatch in result.mismatches)
+    print(f"Simulated {result.cycles:,} cycles (predicted {plan.model.predicted_cycles:,}), with {wrong} wrong values.")
+    bounds = {"weights alone": roofline(plan, maps=False), "weights and maps": roofline(plan, maps=True)}
+    for traffic, bound in bounds.items():
+        print(
+            f"Roofline with {traffic} off chip: {bound:,.0f} cycles, of which it reaches {bound / result.cycles:.1%}."
+        )
+
     # The last two layers have so few values that it takes this many images to measure 0.01% of them.
-    comparison = compare_with_runtime(quantized_resnet18(), images(64, seed=1))
+    comparison = compare_with_runtime(path, images(64, seed=1))
     print(comparison.summary())
-    sys.exit(bool(comparison.failures()))
+    quick = seconds < SECONDS and peak < GIBIBYTES and min(bounds.values()) >= SHARE * result.cycles
+    return quick and not wrong and not comparison.failures()
+
+
+if __name__ == "__main__":
+    sys.exit(not main(Path(sys.argv[1]) if sys.argv[1:] else quantized_resnet18()))
