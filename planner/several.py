@@ -1,7 +1,8 @@
 """Searches for a Design with a given count of engines, from two up."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ _WIDTHS = 1.3  # a word width is tried if a single engine could be this close wi
 _BANKS = 2  # of block RAMs, which an engine's maps are first taken to fill
 _HOPE = 0.97  # of its estimate, a schedule takes at least about this much
 _NEAR = 1.1  # a schedule this close to the best gets other cuts into stages
-_SLIGHT = 0.01  # of the interval; a layer this short does not affect the balance
+_SLIGHT = 0.01  # of the interval; a layer this short goes wherever it fits
+_SPLITS = 100
 _SHIFTS = 3  # layers by which a cut may move
 _PATIENCE = 5  # proposals that are worked out, once there is a Design to beat
 
@@ -33,20 +35,22 @@ class _Proposal(NamedTuple):
     seeds: Sequence[Groups]
 
 
-def _by_advantage(problem: Problem) -> list[Groups]:
-    """For the best pair of engines that could fit: each takes the layers that it is relatively best at."""
+def _by_advantage(problem: Problem) -> Iterator[Groups]:
+    """For pairs of engines, the quickest first: each takes the layers that it is relatively best at, if those fit."""
     times, costs = problem.times, problem.offer((0,)).costs
     ones, others = np.nonzero(np.triu((costs[:, None] + costs <= problem.budget).all(axis=2)))
-    if not len(ones):
-        return []
     order = np.argsort(times[:, ones] / times[:, others], axis=0, kind="stable")
     first, second = (np.take_along_axis(times[:, each], order, 0).cumsum(axis=0) for each in (ones, others))
     slowest = np.maximum(first, second[-1] - second)[:-1]
-    cut, pair = np.unravel_index(slowest.argmin(), slowest.shape)
-    one, other = (set(part.tolist()) for part in np.split(order[:, pair], [cut + 1]))
-    slight = set(np.flatnonzero(times[:, ones[pair]] < _SLIGHT * slowest.min()).tolist())  # these go where they fit
-    splits = (one, other), (one | slight, other - slight), (one - slight, other | slight)
-    return [tuple(tuple(sorted(part)) for part in split) for split in splits if all(split)]
+    for best in np.argsort(slowest, axis=None, kind="stable")[:_SPLITS].tolist():
+        cut, pair = divmod(best, len(ones))
+        one, other = (set(part.tolist()) for part in np.split(order[:, pair], [cut + 1]))
+        slight = set(np.flatnonzero(times[:, ones[pair]] < _SLIGHT * slowest[cut, pair]).tolist())
+        for split in filter(all, ((one, other), (one | slight, other - slight), (one - slight, other | slight))):
+            groups = tuple(tuple(sorted(part)) for part in split)
+            if problem.fits(problem.allocate(groups, (ones[pair], others[pair]))):
+                yield groups
+                break
 
 
 class Several:
@@ -87,7 +91,7 @@ class Several:
     def _propose(self, estimates: Estimates, seeds: Sequence[Groups] = ()) -> list[_Proposal]:
         """The best grouping by CTC stays a seed under tighter budgets, where only its neighbours may fit well."""
         problem, counts, interval = estimates.problem, [self.count], self.request.interval
-        starts = [*seeds, *_by_advantage(problem)] if self.count == 2 else seeds
+        starts = [*seeds, *islice(_by_advantage(problem), 2)] if self.count == 2 else seeds
         outcomes = best_allocations(problem, counts, interval, starts)[self.count]
         natural = seeds or [each.best.groups for each in search(problem, counts, interval, settle)[self.count][:1]]
         return [_Proposal(outcome, estimates, natural) for outcome in outcomes]
