@@ -5,7 +5,7 @@ from math import inf, prod
 
 import numpy as np
 
-from convloom.hw.ports import MAX_ENGINES
+from convloom.hw.ports import BEAT_BYTES, MAX_ENGINES
 from convloom.model.errors import ConvloomError
 
 from . import candidates
@@ -13,7 +13,7 @@ from .assignment import Models, layers_of
 from .balance import Outcome, fewest_groups
 from .candidates import Candidate
 from .design import Design
-from .layers import operations_of, traffic_of
+from .layers import least_cycles, operations_of, traffic_of
 from .operations import Kernel
 from .request import Request
 from .schedule import Schedule
@@ -21,6 +21,8 @@ from .several import Several
 from .single import TIE, best_single
 from .strategies import schedule_for
 from .workshop import Workshop
+
+_WORTH_MEMORY = 1.4  # in planned cycles; the core's clock is usually that much faster than the memory's
 
 
 @dataclass(frozen=True)
@@ -31,21 +33,28 @@ class Choice:
 
 
 def choose_design(request: Request) -> Choice:
-    """On chip if the models fit there, and else with off-chip memory."""
+    """On chip if the models fit there, unless off-chip memory would leave room for far quicker engines."""
     budget, least = request.budget, max(map(least_bytes, request.programs))
-    counts = _counts(request)
+    counts, resident, outcomes = _counts(request), None, list[Outcome]()
     if least <= budget.chip.block_rams * max(map(prod, budget.ram_shapes)) // 8:
-        best, outcomes = _best(Workshop(request, off_chip=False), counts)
-        if best:
-            design = candidates.with_room(request, best)
-            return Choice(design, [schedule_for(models, design) for models in request.programs], outcomes)
+        resident, outcomes = _best(Workshop(request, off_chip=False), counts)
+    workshop = Workshop(request, off_chip=True)
+    limit = resident.time / _WORTH_MEMORY if resident else inf
+    # A count of engines or a shape that was asked for, and fits on chip, stays there.
+    worthwhile = budget.memory and (
+        not resident or (counts[0] == 1 and not request.shape and _least_off_chip(workshop, least) < limit)
+    )
+    if worthwhile and budget.memory and least <= budget.memory.bytes:
+        streamed, its_outcomes = _best(workshop, counts)
+        if streamed and streamed.time < limit:
+            return Choice(streamed.design, workshop.schedules[streamed.design], its_outcomes)
+    if resident:
+        design = candidates.with_room(request, resident)
+        return Choice(design, [schedule_for(models, design) for models in request.programs], outcomes)
     if budget.memory is None:
         raise request.too_large(f"more than its {budget.chip.block_rams} block RAMs")
     if least > budget.memory.bytes:
         raise request.too_large(f"at least {least:,} bytes of off-chip memory, and there are {budget.memory.bytes:,}")
-    best, outcomes = _best(workshop := Workshop(request, off_chip=True), counts)
-    if best:
-        return Choice(best.design, workshop.schedules[best.design], outcomes)
     if counts[0] > 1:
         advice = "fewer --engines" if request.engines else "a larger --ctc-interval"
         raise ConvloomError(
@@ -53,6 +62,13 @@ def choose_design(request: Request) -> Choice:
         )
     lack = "more LUTs or block RAMs than the chip has, even with off-chip memory"
     raise min(workshop.refusals, key=lambda refusal: refusal[0])[1] if workshop.refusals else request.too_large(lack)
+
+
+def _least_off_chip(workshop: Workshop, least: int) -> float:
+    """Cycles, for the weights to come and for the quickest engine to use them."""
+    request = workshop.request
+    computing = least_cycles(sum(request.programs, ()), list(workshop.shapes(1))).sum(axis=0)
+    return max(request.memory.busy_cycles(least // BEAT_BYTES), float(computing.min(initial=inf)))
 
 
 def least_bytes(models: Models) -> int:
