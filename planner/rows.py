@@ -36,7 +36,7 @@ def encode_rows(schedule: Schedule, config: EngineConfig) -> Iterator[bytes]:
             "after": [row.after.get(other, 0) for other in range(config.seat.engines) if other != config.seat.number],
         }
         if config.off_chip:
-            short_next = bool(following and following.kind is Kind.MOVE)
+            short_next = bool(following and following.short)
             fields |= {"always": row.always, "turn": row.turn, "short_next": short_next}
         beats = _pack(table.row, fields).to_bytes(table.row_beats * BEAT_BYTES, "little")
         yield beats[-row.beats(config) * BEAT_BYTES :]

@@ -59,6 +59,7 @@ class Row:
     tally: bool = False  # it begins an entry of the counters
     turn: bool = False  # it ends a page of the table
     always: bool = False  # it runs whatever task its stage holds
+    first: bool = False  # of a table off chip, so that no row before it can say that it is short
 
     @cached_property
     def kind(self) -> Kind:
@@ -71,8 +72,12 @@ class Row:
             return job
         return job.kernel if isinstance(job, Tiled) else job.load if isinstance(job, Packing) else job.store
 
+    @property
+    def short(self) -> bool:
+        return self.kind is Kind.MOVE and not self.first
+
     def beats(self, config: EngineConfig) -> int:
-        return table_of(config).move_beats if self.kind is Kind.MOVE else table_of(config).row_beats
+        return table_of(config).move_beats if self.short else table_of(config).row_beats
 
 
 @dataclass(frozen=True)

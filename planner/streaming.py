@@ -41,7 +41,7 @@ def stream(models: Models, engines: tuple[EngineConfig, ...], tasks: Tasks, memo
     """The engines' rows lie one after the other in the memory, after all else."""
     tables, all_pages, address = [], [], tasks.end
     for config, rows in zip(engines, order(tasks, engines, memory), strict=True):
-        pages = _paginate(rows, config, address)
+        pages = _paginate([*(replace(row, first=True) for row in rows[:1]), *rows[1:]], config, address)
         tables.append(with_tallies([row for page in pages for row in page], config))
         edges = list(accumulate(map(len, pages), initial=0))
         all_pages.append(list(map(range, edges, edges[1:])))
@@ -63,7 +63,7 @@ def _paginate(rows: list[Row], config: EngineConfig, address: int) -> list[list[
         pages[-1].append(row)
         room -= row.beats(config)
     if len(pages) % 2:  # the first page must come round to the lower half again
-        middle = len(pages[1]) // 2  # not the first page, whose LOAD must stay ahead of the page's own MOVE
+        middle = len(pages[1]) // 2  # not the first page, whose first row must stay ahead of the page's own MOVE
         pages[1:2] = pages[1][:middle], pages[1][middle:]
 
     sizes = [move_beats + sum(row.beats(config) for row in page) for page in pages]
@@ -71,7 +71,7 @@ def _paginate(rows: list[Row], config: EngineConfig, address: int) -> list[list[
     for number, page in enumerate(pages):
         ahead = (number + 1) % len(pages)
         move = Move("table", Into.TABLE, ahead % 2 * half, sizes[ahead], starts[ahead], sizes[ahead])
-        moves = [index for index, row in enumerate(page) if row.kind is Kind.MOVE]
+        moves = [index for index, row in enumerate(page) if row.short]
         # A later MOVE shows that this one is over. With none, the page's last row must wait for it.
         last = page[-1] if moves else replace(page[-1], beside=page[-1].beside - {Kind.MOVE})
         page[-1] = replace(last, turn=True)
