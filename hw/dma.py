@@ -33,10 +33,14 @@ class Dma(wiring.Component):
     word_period = 2  # the fewest cycles from one `steal` to the next
 
     @staticmethod
+    def first_read(config: EngineConfig) -> int:
+        """Cycles from `start` to the first `reading`."""
+        return _SETTLE + 3 + table_of(config).read.latency
+
+    @staticmethod
     def first_command(config: EngineConfig, *, write: bool) -> int:
         """Cycles from `start` until the memory has a command, and for a write its first beat too."""
-        table = table_of(config)
-        return _SETTLE + table.read.latency + config.maps.latency + 9 if write else table.runs.latency + 6
+        return Dma.first_read(config) + config.maps.latency + 6 if write else table_of(config).runs.latency + 6
 
     def __init__(self, config: EngineConfig, read_latency: int) -> None:
         self.config, self.read_latency = config, read_latency

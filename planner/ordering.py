@@ -9,6 +9,7 @@ import numpy as np
 from convloom.hw.config import EngineConfig
 from convloom.hw.controller import Controller
 from convloom.hw.datapath import Timing
+from convloom.hw.dma import Dma
 from convloom.hw.table import Into, Kind, table_of
 
 from .assignment import Owner
@@ -100,12 +101,20 @@ def _overlap(some: Sequence[Place], others: Sequence[Place]) -> bool:
     return any(a == b and one.start < other.stop and other.start < one.stop for a, one in some for b, other in others)
 
 
+def least_wait(config: EngineConfig) -> int:
+    """Of a COMPUTE row, so that the row after it cannot overtake the results of the one before."""
+    table = table_of(config)
+    reads = [Controller.row_cycles(config) + min(table.read.latency, table.unpack.latency)]
+    reads += [Controller.row_cycles(config, move=True) + Dma.first_read(config)] * config.off_chip
+    return max(0, Timing(config).write - Controller.handover - min(reads))
+
+
 class _Table:
     """The rows of one engine so far."""
 
     def __init__(self, config: EngineConfig, needs: dict[Task, set[Task]], signalling: set[Task]) -> None:
         self.config, self.needs, self.signalling = config, needs, signalling
-        self.write = Timing(config).write
+        self.write, self.least_wait = Timing(config).write, least_wait(config)
         self.rows: list[Row] = []
         self.latest: dict[Kind, tuple[Task, set[str]]] = {}  # of each unit, with the ports that it holds
         self.signals = 0
@@ -121,7 +130,7 @@ class _Table:
             # Signals are only counted, so they must come in their order.
             if other in self.needs[task] or ports & held or (signal and other in self.signalling):
                 beside.discard(kind)
-        wait = self._wait(task)
+        wait = max(self._wait(task), self.least_wait * isinstance(task.jobs[0], Tiled))
         beside -= {Kind.COMPUTE} if wait else set()
         return Row(task.jobs[0], task.owner, frozenset(beside), wait, after, signal and len(task.jobs) == 1)
 

@@ -109,6 +109,7 @@ def test_dma_sends_a_map(config, rate, rng):
     moved, steals = transfers(record, "memory.write"), np.flatnonzero(record["steal"])
     assert_array_equal(record["memory.write.payload"][moved], contents[address : address + words].ravel())
     assert_array_equal(np.flatnonzero(record["reading"]), steals + 1 + table_of(config).read.latency)
+    assert np.argmax(record["reading"]) == Dma.first_read(config)
     assert np.diff(steals).min() == Dma.word_period and not record["maps.write"].any()
     (done,) = np.flatnonzero(record["done"])
     assert done > moved[-3]  # the port's register may still hold two beats
