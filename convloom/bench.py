@@ -60,7 +60,7 @@ def run_core(
 ) -> CoreRun:
     """Resets a core compiled with CORE_BENCH, loads `program` and streams `inputs`, each a row of beats, back to back.
 
-    But each of the first `alone` is answered before the next is sent. At the end it reads the `counters`.
+    But each of the first `alone` is answered, and the core idle, before the next. Last it reads the `counters`.
     Gives up once the core has kept all its streams waiting for `patience` cycles. With `stall_seed` they stall at
     random. `on_sample` is told the number of finished samples as it grows.
 

@@ -157,7 +157,7 @@ struct Bench {
         for (size_t samples = 1; samples < starts.size(); samples++) {
             input.beats.insert(input.beats.end(), beats.begin() + starts[samples - 1], beats.begin() + starts[samples]);
             if (samples > alone && samples + 1 < starts.size()) continue;
-            run_until([&] { return input.done() && answers == samples; });
+            run_until([&] { return input.done() && answers == samples && !dut.busy.get(); });
             idle(IDLE_CYCLES);
         }
         for (uint32_t index : read_words("counters.bin")) {
