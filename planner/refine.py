@@ -1,12 +1,15 @@
 """A stronger search, which starts where the equilibrium loop ends."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import combinations, pairwise, permutations, product
 from math import inf
 
 import numpy as np
 
-from .balance import Allocation, Groups, Outcome, Problem, balance, ctc, grow, search, spread, useful
+from .balance import Allocation, Floats, Group, Groups, Outcome, Problem, balance, ctc, grow, search, spread, useful
+
+Attempt = Callable[[Groups], Outcome | None]
 
 _SWAPS = 8  # layers, up to which all moves are tried, and changes of place in pairs too
 _PROMISING = 2
@@ -19,13 +22,17 @@ def best_allocations(
     found = search(problem, counts, interval, settle)
     ctcs, limit = ctc(problem), inf if interval is None else interval
 
+    @cache
     def attempt(groups: Groups) -> Outcome | None:
         return settle(problem, groups) if all(groups) and (limit == inf or spread(ctcs, groups) <= limit) else None
 
     for count, outcomes in found.items():
-        starts = [*(outcome.best.groups for outcome in outcomes[:1]), _in_a_row(problem, count), *seeds]
-        tops = filter(None, (_climb(problem, groups, attempt) for groups in dict.fromkeys(starts)))
-        climbed = {outcome.best.groups: outcome for outcome in (*outcomes, *tops)}
+        if 2 ** (len(ctcs) - 2) <= problem.groupings:
+            tops = _try_all(problem, count, attempt, outcomes[0].score if outcomes else inf)
+        else:
+            starts = [*(outcome.best.groups for outcome in outcomes[:1]), _in_a_row(problem, count), *seeds]
+            tops = [top for groups in dict.fromkeys(starts) if (top := _climb(problem, groups, attempt))]
+        climbed = {frozenset(outcome.best.groups): outcome for outcome in (*outcomes, *tops)}
         best = sorted(climbed.values(), key=lambda outcome: outcome.score)[:3]
         found[count] = sorted((_polish(problem, outcome) for outcome in best), key=lambda outcome: outcome.score)
     return found
@@ -83,6 +90,31 @@ def _polish(problem: Problem, outcome: Outcome) -> Outcome:
     return Outcome(best, score, outcome.steps)
 
 
+def _try_all(problem: Problem, count: int, attempt: Attempt, score: float) -> list[Outcome]:
+    """Every grouping, but for those whose first groups already need too much of the chip to beat the best `score`."""
+    found = []
+
+    @cache
+    def least(group: Group, time: float) -> Floats:
+        offer = problem.offer(group)
+        return offer.costs[offer.times < time].min(axis=0, initial=inf)  # type: ignore[no-any-return]
+
+    def extend(groups: Groups, rest: Group, room: Floats) -> None:
+        nonlocal score
+        if not rest and (outcome := attempt(groups)):
+            found.append(outcome)
+            score = min(score, outcome.score)
+        later = count - len(groups) - 1
+        for size in range(len(rest) - later) if later > 0 else range(len(rest))[-1:]:
+            for others in combinations(rest[1:], size):
+                group = (rest[0], *others)
+                if ((left := room - least(group, score)) >= 0).all():
+                    extend((*groups, group), tuple(layer for layer in rest if layer not in group), left)
+
+    extend((), tuple(range(len(problem.operations))), problem.budget)
+    return found
+
+
 def _in_a_row(problem: Problem, count: int) -> Groups:
     """Consecutive layers, in equal shares of the least time."""
     times = problem.times.min(axis=1)
@@ -90,7 +122,7 @@ def _in_a_row(problem: Problem, count: int) -> Groups:
     return tuple(tuple(range(*pair)) for pair in pairwise((0, *cuts, len(times))))
 
 
-def _climb(problem: Problem, groups: Groups, attempt: Callable[[Groups], Outcome | None]) -> Outcome | None:
+def _climb(problem: Problem, groups: Groups, attempt: Attempt) -> Outcome | None:
     """Moves layers between groups for as long as that helps."""
     best, tried = attempt(groups), {groups}
     while True:
