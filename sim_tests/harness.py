@@ -15,10 +15,10 @@ from convloom.planner.assignment import Strategy, assign, layers_of
 from convloom.planner.design import Design
 from convloom.planner.resident import Resident
 from convloom.planning import plan
-from convloom.simulation import simulate
+from convloom.simulation import simulate_interleaved
 
 BOARD = "ulx3s-85f"
-TOLERANCE, OFF_CHIP_TOLERANCE = 0.03, 0.05  # of predicted cycles
+TOLERANCE, WIDE_TOLERANCE = 0.03, 0.05  # of predicted cycles: one engine on chip, and any other Design
 _RAMS = tuple((1024, 2**bits) for bits in range(6, 17))  # one block a buffer, which compiles quickly
 
 
@@ -73,21 +73,26 @@ def fitting_network(rng, *configs):
     return model
 
 
-def random_inputs(planned, rng, count=2):
-    return rng.integers(-128, 128, (count, *planned.model.graph.inputs[0].shape), np.int8)
+def random_inputs(planned, rng, count=2, number=0):
+    return rng.integers(-128, 128, (count, *planned.models[number].graph.inputs[0].shape), np.int8)
+
+
+def check_interleaved(planned, models, xs, **options):
+    """Simulates, and holds every layer to the numpy model, the output to tflite-micro, and cycles to the prediction."""
+    design, results = planned.design, simulate_interleaved(planned, xs, **options)
+    for result, model, x in zip(results, models, xs, strict=True):
+        assert not result.mismatches, str(result.mismatches[0])
+        if design.scale_bits == 31:
+            np.testing.assert_array_equal(result.outputs, run_micro(model, x)[0].reshape(result.outputs.shape))
+        if options.get("stall_seed") is None:
+            predicted = [result.model.predicted_cycles, planned.compiled.prediction.interval]
+            tolerance = WIDE_TOLERANCE if design.memory or len(design.engines) > 1 else TOLERANCE
+            np.testing.assert_allclose(predicted, [result.cycles, result.interval], tolerance)
+    return results
 
 
 def check(planned, model, x, **options):
-    """Simulates, and holds every layer to the numpy model, the output to tflite-micro, and cycles to the prediction."""
-    result = simulate(planned, x, **options)
-    assert not result.mismatches, str(result.mismatches[0])
-    if planned.design.scale_bits == 31:
-        np.testing.assert_array_equal(result.outputs, run_micro(model, x)[0].reshape(result.outputs.shape))
-    if options.get("stall_seed") is None:
-        predicted = [planned.model.predicted_cycles, planned.compiled.prediction.interval]
-        tolerance = OFF_CHIP_TOLERANCE if planned.design.memory else TOLERANCE
-        np.testing.assert_allclose(predicted, [result.cycles, result.interval], tolerance)
-    return result
+    return check_interleaved(planned, [model], [x], **options)[0]
 
 
 def check_on(hardware, model, rng, **options):

@@ -37,6 +37,22 @@ def test_address_generator_walks_its_loops_twice(counts, rate, rng):
         assert_array_equal(record[f"o.payload.last.{loop}"][moved], np.tile(index == walk.counts[loop] - 1, 2))
 
 
+@pytest.mark.parametrize("outside", [(), ("group",), ("group", "line")], ids=str)
+@pytest.mark.parametrize("ring", [1, 16, 1024])
+def test_address_generator_goes_round_a_ring(outside, ring):
+    counts, steps = {"group": 3, "line": 4, "tile": 2, "x": 3}, {"group": 200, "line": 11, "tile": 3, "x": 1}
+    nest = Nest(dict.fromkeys(counts, 2), {"address": (10, tuple(counts))}, {"address": outside})
+    walk = Walk(counts, {"address": steps | {"start": -5, "base": 77, "wrap": -ring}})
+    drive = {"walk": nest.fields(walk), "start": pulses(0), "advance": 1}
+    record = run_block(AddressGenerator(nest), len(walk) + 20, drive, ["o.valid", "o.payload.address"])
+
+    shares = {loop: steps[loop] * index for loop, index in loop_indices(nest, walk).items()}
+    beyond = sum(shares.pop(loop) for loop in outside)
+    moved = transfers(record, "o")
+    assert_array_equal(moved, 1 + nest.latency + np.arange(len(walk)))
+    assert_array_equal(record["o.payload.address"][moved], (77 + beyond + (sum(shares.values()) - 5) % ring) % 1024)
+
+
 @pytest.mark.parametrize(
     "tiling", [Tiling(5, 8, 9, 8), Tiling(20, 24, 9, 8), Tiling(8, 20, 4, 4), Tiling(7, 36, 4, 2)], ids=repr
 )
@@ -83,13 +99,15 @@ def test_countdown_is_open_for_its_count(count, rng):
     assert record["last"][record["open"] & record["step"] == 1].tolist() == ([0] * (count - 1) + [1]) * 2
 
 
-def test_counters_count_each_row(rng):
+@pytest.mark.parametrize("dropped", [None, 2])
+def test_counters_count_each_row_that_is_kept(dropped, rng):
     block, ends, rows = Counters(Tiling(32, 8, 36, 8)), [9, 12, 50, 90], [2, 0, 3, 1]
     cycle, read = rng.random((2, 100)) < [[0.8], [0.4]]
     # A row's reads are stored a cycle after its cycles, and none falls on the edge in a real engine.
     read[ends] = False
-    drive = {"cycle": cycle, "read": read, "keep": 1, "finish": pulses(*ends), "index": late(range(8), 110)}
+    drive = {"cycle": cycle, "read": read, "finish": pulses(*ends), "index": late(range(8), 110)}
     drive["row"] = np.repeat(rows, np.diff([-2, *ends]))
+    drive["keep"] = drive["row"] != dropped
     values = run_block(block, 118 + block.latency, drive, ["value"])["value"][-8:].reshape(4, 2)
     expected = np.add.reduceat(np.stack([cycle, read], 1).astype(int), [0, *ends])[:-1]
-    assert_array_equal(values[rows], expected)
+    assert_array_equal(values[rows], expected * np.not_equal(rows, dropped)[:, None])

@@ -4,11 +4,13 @@ from functools import cache
 
 import numpy as np
 import pytest
-from harness import BOARD, check, check_on, random_inputs
+from engine_cases import off_chip_core, plan_by, random_plan
+from harness import BOARD, check, check_interleaved, check_on, off_chip, random_inputs
 from networks import Network, redraw
 
 from convloom.boards.catalog import find_board
 from convloom.model.graph import Conv, Depthwise
+from convloom.planner.assignment import Strategy, layers_of, stages_of
 from convloom.planning import plan
 
 RESNET, MOBILENET_V2 = "mlperf_ic_resnet8", "cfu_mobilenetv2_035_160"
@@ -91,3 +93,44 @@ def test_another_public_model_runs_on_an_mlperf_design(name, host, shared, rng):
     path = path_of(shared, name)
     planned = plan(path, design=planned_for(path_of(shared, host)).design)
     check(planned, path.read_bytes(), random_inputs(planned, rng))
+
+
+def check_resnet(planned, shared, engines):
+    model, x = path_of(shared, RESNET).read_bytes(), np.load(shared / "inputs" / "cifar10_100.npz")["x"]
+    assert [bool(rows) for rows in planned.compiled.schedule.rows] == [True] * engines
+    assert planned.compiled.schedule.stages == engines
+    check(planned, model, x[:1])
+    check(planned, model, x[:20], stall_seed=engines)
+
+
+@pytest.mark.parametrize("engines", [2, 3])
+def test_resnet_and_other_networks_are_exact_on_several_engines(engines, shared, rng):
+    planned = plan(path_of(shared, RESNET), board=BOARD, engines=engines, shape=(1, 8, 4), objective="throughput")
+    assert not planned.design.memory
+    check_resnet(planned, shared, engines)
+    for seed in range(3):
+        (model,), other = random_plan(rng, planned.design)
+        check(other, model, random_inputs(other, rng, 20), stall_seed=seed)
+
+
+@pytest.mark.parametrize("engines", [2, 3])
+def test_resnet_is_exact_with_hand_over_off_chip(engines, shared):
+    def in_turns(models):
+        layers = np.arange(len(layers_of(*models)))
+        return Strategy(0, tuple((layers % engines).tolist()), stages_of(models, layers * engines // len(layers)))
+
+    one = off_chip(1, 16, 4, 4, 100.0, map_depth=2048, weight_depth=1024, table_depth=1024, reuse_depth=128)
+    planned = plan_by(off_chip_core(*[one] * engines), [path_of(shared, RESNET).read_bytes()], in_turns)
+    check_resnet(planned, shared, engines)
+
+
+def test_keywords_and_anomaly_run_interleaved(shared, rng):
+    names = ["mlperf_kws_dscnn", "mlperf_ad_autoencoder"]
+    paths = [path_of(shared, name) for name in names]
+    planned = plan(*paths, board=BOARD, engines=2, shape=(1, 8, 4), objective="throughput", interleave=True)
+    xs = [
+        np.load(shared / "inputs" / f"{MLPERF[name][0]}.npz")["x"][:count]
+        for name, count in zip(names, (6, 9), strict=True)
+    ]
+    for stall_seed in (None, 1):
+        check_interleaved(planned, [path.read_bytes() for path in paths], xs, stall_seed=stall_seed)

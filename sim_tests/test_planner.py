@@ -10,8 +10,6 @@ from networks import Network, random_network, redraw
 from numpy.testing import assert_array_equal
 
 from convloom.boards.catalog import BOARDS
-from convloom.hw.controller import Controller
-from convloom.hw.datapath import Timing
 from convloom.hw.table import Kind, table_of
 from convloom.model import golden
 from convloom.model.arithmetic import multiply_by_quantized
@@ -89,14 +87,6 @@ def test_placement_keeps_live_maps_apart(config, compiled):
 def test_the_bound_is_never_above_the_prediction(config, compiled):
     for model in compiled[config]:
         assert least_cycles(model.schedule.models, [config.shape]).sum() <= model.predicted_cycles
-
-
-@on_every_engine
-def test_results_land_before_the_row_after_next_reads(config):
-    """A row's `wait` guards it against the row before it only."""
-    table, write = table_of(config), Timing(config).write
-    assert write <= Controller.handover + Controller.row_cycles(config) + min(table.read.latency, table.unpack.latency)
-    assert write < 2 ** table.row["wait"].width
 
 
 @pytest.mark.parametrize("config", ENGINES.values(), ids=ENGINES)

@@ -8,11 +8,14 @@ import pytest
 from amaranth import Module
 from amaranth.lib import wiring
 from command_line import command, json_of, text_of
-from networks import run_micro
+from engine_cases import DESIGNS, plan_by
+from harness import random_inputs
+from networks import Network, run_micro
 from virtual_board import virtual_board
 
 import convloom
 from convloom.hw.ports import core_members
+from convloom.planner.assignment import Strategy
 from convloom.sources import EXAMPLE
 
 
@@ -51,6 +54,20 @@ def test_a_board_gives_what_the_runtime_does(baud_error, plan, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), run_micro(EXAMPLE.read_bytes(), x)[0])
     assert summary["accuracy"] == 1
     assert summary["samples_per_second"] == len(x) / summary["seconds"]
+
+
+def test_a_board_interleaves_models_with_several_tasks_in_flight(rng):
+    """One model's inputs are longer than the link's window, and the other's answers are."""
+    models = [
+        Network(rng, (30, 20, 4)).conv(4, 3, 3).depthwise().dense(5).to_bytes(),
+        Network(rng, (20, 20, 1)).conv(2, 1).depthwise(1).conv(7, 1).to_bytes(),
+    ]
+    planned = plan_by(DESIGNS["2 on chip"], models, lambda _: Strategy(0, (1, 0, 1, 0, 1, 0), (0, 1, 1, 0, 0, 1)))
+    xs = [random_inputs(planned, rng, count, number) for number, count in enumerate((3, 5))]
+    with virtual_board(planned.core, planned.core_key) as port:
+        runs = convloom.run_interleaved(planned, port, xs)
+    for run, model, x in zip(runs, models, xs, strict=True):
+        np.testing.assert_array_equal(run.outputs, run_micro(model, x)[0])
 
 
 def test_the_designs_bitstream_and_baud_are_used(plan, tmp_path, monkeypatch):
