@@ -70,7 +70,17 @@ BOARDS: dict[str, Board] = {
 }
 
 
+def is_budget(name: str) -> bool:
+    """Whether it is the text of a budget, which a Design can have in place of a board."""
+    return "=" in name
+
+
 def find_board(name: str) -> Board:
+    if is_budget(name):
+        raise ConvloomError(
+            f"Only a board has a bitstream and a memory clock, and {name} is a budget. "
+            "Use `convloom verilog` and your vendor's tools, or give --board."
+        )
     if name.lower() not in BOARDS:
         raise ConvloomError(f"There is no board '{name}'. Choose one of {', '.join(BOARDS)}.")
     return BOARDS[name.lower()]
