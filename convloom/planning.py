@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convloom.boards.budgets import budget_name, find_budget
+from convloom.boards.buses import BusCore
 from convloom.boards.catalog import find_board
 from convloom.explaining import engine_table, layer_table
 from convloom.hw.config import Shape
@@ -171,11 +173,12 @@ class Plan:
     @property
     def resources(self) -> Resources:
         """What the whole bitstream is predicted to take."""
-        return on_board(self.design.engines, find_board(self.design.board).budget)
+        return on_board(self.design.engines, find_budget(self.design.board))
 
-    def core(self) -> Core:
-        """The accelerator, as an Amaranth component."""
-        return Core(self.design.engines, self.design.id)
+    def core(self, bus: str | None = None) -> Core | BusCore:
+        """The accelerator, as an Amaranth component: bare, or on an "axi" or "wishbone" `bus`."""
+        core = Core(self.design.engines, self.design.id)
+        return core if bus is None else BusCore(core, bus)
 
     @property
     def core_key(self) -> str:
@@ -203,7 +206,7 @@ class Plan:
             "interleaved": len(self.programs) < len(self.models),
             "scale_bits": design.scale_bits,
             "predicted_resources": asdict(self.resources),
-            "chip": asdict(find_board(design.board).budget.chip),
+            "chip": asdict(find_budget(design.board).chip),
             "host_ops": [name for model in models for name in model["host_ops"]],
             "predicted_cycles": sum(model["predicted_cycles"] for model in models),
             "predicted_interval": interval,
@@ -214,6 +217,7 @@ class Plan:
 def plan(
     *models: FilePath | Graph,
     board: str | None = None,
+    budget: str | None = None,
     design: FilePath | Design | None = None,
     objective: str | None = None,
     engines: int | None = None,
@@ -231,9 +235,13 @@ def plan(
     Each model gets a Program of its own, unless they `interleave`, and so share one.
     `memory_mhz` slows the off-chip memory, which a Design uses only if its models do not fit on chip.
     Float models are quantized with the samples in `calibrate`, and saved beside their files.
+    A `budget`, such as "multipliers=90,ram=200", stands in for a board.
     """
-    if (board is None) == (design is None):
-        raise ConvloomError("Give either --board, to plan new hardware, or --design, to use hardware made earlier.")
+    if [board, budget, design].count(None) != 2:
+        raise ConvloomError(
+            "Give either --board or --budget, to plan new hardware, or --design, to use hardware made earlier."
+        )
+    board = board if budget is None else budget_name(budget)
     if design is not None and (engines, ctc_interval, shape, clock_mhz, memory_mhz, scale_bits) != (None,) * 6:
         raise ConvloomError("A Design's engines, clocks and scale bits are fixed. Leave them out, or give --board.")
     _check_steering(objective, engines, ctc_interval, shape)
@@ -246,11 +254,11 @@ def plan(
     scale_bits = design.scale_bits if design else 31 if scale_bits is None else scale_bits
     if scale_bits not in (8, 31):
         raise ConvloomError(f"--scale-bits must be 31, which is exact, or 8; not {scale_bits}.")
-    budget = find_board(design.board if design else str(board)).budget
+    room = find_budget(design.board if design else str(board), clock_mhz)
     if clock_mhz is not None:
-        budget.check_clock(clock_mhz)
+        room.check_clock(clock_mhz)
     if memory_mhz is not None:
-        memory_mhz = find_board(budget.name).memory_clock(memory_mhz)
+        memory_mhz = find_board(room.name).memory_clock(memory_mhz)
 
     origins = open_models(models, calibrate)
     lowered = [lower(origin.graph, scale_bits) for origin in origins]
@@ -258,7 +266,7 @@ def plan(
     if design is None:
         steering = objective or "latency", engines, ctc_interval, shape
         choice = choose_design(
-            Request(programs, budget, scale_bits, float(clock_mhz or budget.clock_mhz), memory_mhz, *steering)
+            Request(programs, room, scale_bits, float(clock_mhz or room.clock_mhz), memory_mhz, *steering)
         )
         design, schedules, outcomes = choice.design, choice.schedules, tuple(choice.outcomes)
     else:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convloom.bench import CORE_BENCH, CoreRun, run_core, start_vcd
-from convloom.boards.sdram import WithSdram
+from convloom.boards.sdram import FASTEST_MHZ, WithSdram
 from convloom.checking import Mismatch, check_results, check_trace, writes_by_row
 from convloom.hw.ports import CounterIndex
 from convloom.model import golden
@@ -88,7 +88,9 @@ def simulate_interleaved(
     waveform = None if vcd is None else start_vcd(Path(vcd))
     comparisons = [_compare(model, x, progress) if runtime else None for model, x in zip(models, xs, strict=True)]
     progress("Compiling the simulation")
-    memory_mhz = design.memory_mhz
+    # A budget's memory may be faster than any SDRAM. Cycles follow the ratio of the clocks, so both are slowed.
+    slower = max(1, (design.memory_mhz or 0) / FASTEST_MHZ)
+    memory_mhz = design.memory_mhz and min(design.memory_mhz, FASTEST_MHZ)
     make = (lambda: WithSdram(plan.core(), memory_mhz)) if memory_mhz else plan.core
     executable = compile_bench(make, CORE_BENCH, key=f"{plan.core_key} {memory_mhz}", platform=platform, vcd=bool(vcd))
     program, schedule, finished, total = compiled.program, compiled.schedule, count(1), sum(counts)
@@ -114,7 +116,7 @@ def simulate_interleaved(
             alone=len(models) * (overlapping and not first),
             patience=4 * (max(compiled.prediction.latencies) + compiled.prediction.interval) + 10_000,
             stall_seed=stall_seed,
-            engine_mhz=design.clock_mhz,
+            engine_mhz=design.clock_mhz / slower,
             memory_mhz=memory_mhz or design.clock_mhz,
             vcd=waveform,
             on_sample=lambda _: progress(f"Simulating: {min(next(finished), total)} of {total} samples"),
