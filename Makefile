@@ -4,7 +4,7 @@ BOARD ?= ulx3s-25f
 BIN := .venv/bin
 PACKAGES := boards planner hw model
 
-.PHONY: demo test lint bench example
+.PHONY: demo test test-heavy lint bench example
 .PRECIOUS: .venv/installed-%
 
 demo: .venv/installed
@@ -14,6 +14,10 @@ demo: .venv/installed
 
 test: .venv/installed-test
 	$(BIN)/pytest -n 2
+
+# LiteX's simulator also needs gcc-riscv64-unknown-elf, libevent-dev and libjson-c-dev.
+test-heavy: .venv/installed-test .venv/installed-litex
+	$(BIN)/pytest -m heavy
 
 # mypy cannot follow setuptools' map from folders to packages, so it gets the installed layout as links.
 lint: .venv/installed-test

@@ -1,23 +1,30 @@
 """Writes a plan's Design, Programs, Verilog and bitstream to a folder."""
 
+import glob
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from convloom.boards.buses import find_bus
 from convloom.boards.cache import cached
-from convloom.boards.catalog import find_board
+from convloom.boards.catalog import find_board, is_budget
 from convloom.boards.flow import build_bitstream
 from convloom.boards.protocol import DEFAULT_BAUD
 from convloom.boards.uart import check_baud
 from convloom.boards.verilog import SOURCES, to_verilog
+from convloom.exporting import bus_files
 from convloom.folder import BITSTREAM, BUILT, DESIGN, LOG, RECORD, REPORT, VERILOG, Folder
+from convloom.model.errors import ConvloomError
 from convloom.planner.design import Design
-from convloom.planning import Plan
+from convloom.planning import Compiled, Plan
 from convloom.sources import FilePath
 
 TOP = Path(VERILOG).stem
+NAME = "convloom"
+_OF_ONE_DESIGN = ("*.program", "*.program.h", "*.v", "*_tb.hex")
 _STEM = 200  # characters, which any file system takes
 
 
@@ -43,20 +50,39 @@ class Built(Written):
 
 
 def write_verilog(
-    plan: Plan, folder: FilePath, portable: bool = False, *, progress: Callable[[str], None] = lambda stage: None
+    plan: Plan,
+    folder: FilePath,
+    portable: bool = False,
+    *,
+    bus: str | None = None,
+    name: str | None = None,
+    progress: Callable[[str], None] = lambda stage: None,
 ) -> Written:
-    """Writes the Design, each Program, and the core, with the chip's own cells unless `portable`."""
+    """Writes the Design, each Program, and the core, with the chip's own cells unless `portable`.
+
+    On a `bus` the core comes with a register map, a C driver and a test bench. It is then always portable, as it is
+    for a budget. `name` begins the names of its modules and C symbols, so that different Designs can be used together.
+    """
+    name = NAME if name is None else name
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise ConvloomError(f"--name takes a letter and then up to 63 letters, digits or underscores; not '{name}'.")
+    if bus is not None:
+        find_bus(bus)
+    top = f"{name}_{bus or 'core'}"
+    verilog, portable = f"{top}.v", portable or bool(bus) or is_budget(plan.design.board)
     target, design = Folder(folder), plan.design
     stored = target.design
     if stored and stored.baud and not (design.baud or plan.required_mhz) and _same_hardware(stored, design):
         design = stored  # it is built here already, and nothing asks for another clock
     files = _programs(plan) | _describe(design)
     if not portable and (source := _source(plan, target)):
-        files |= source.read([VERILOG])
+        files |= source.read([verilog])
+    if bus:
+        files |= bus_files(plan, _named(plan), bus, name)
     stale = () if design == stored else BUILT
-    target.check(dict.fromkeys([VERILOG, BITSTREAM] if stale else [VERILOG]) | files)
-    if VERILOG not in files:
-        files[VERILOG] = _verilog(plan, portable, progress)
+    target.check(dict.fromkeys([verilog, BITSTREAM] if stale else [verilog]) | files)
+    if verilog not in files:
+        files[verilog] = _verilog(plan, portable, progress, top, bus)
     return _store(plan.with_design(design, target.path), target, files, stale)
 
 
@@ -125,13 +151,17 @@ def _describe(design: Design) -> dict[str, bytes]:
 
 
 def _programs(plan: Plan) -> dict[str, bytes]:
-    """Named after the models, with a number where two would share a name."""
-    files: dict[str, bytes] = {}
+    return {name: compiled.program.to_bytes() for name, compiled in _named(plan).items()}
+
+
+def _named(plan: Plan) -> dict[str, Compiled]:
+    """After the models, with a number where two would share a name."""
+    files: dict[str, Compiled] = {}
     for number, compiled in enumerate(plan.programs, 1):
         stem = "+".join(Path(model.graph.name).stem for model in compiled.schedule.models)[:_STEM]
         while f"{stem}.program" in files:
             stem += f"-{number}"
-        files[f"{stem}.program"] = compiled.program.to_bytes()
+        files[f"{stem}.program"] = compiled
     return files
 
 
@@ -141,19 +171,24 @@ def _source(plan: Plan, target: Folder) -> Folder | None:
     return source if (plan.folder or plan.design.baud) and source.design == plan.design else None
 
 
-def _verilog(plan: Plan, portable: bool, progress: Callable[[str], None]) -> bytes:
-    board = find_board(plan.design.board)
+def _verilog(
+    plan: Plan, portable: bool, progress: Callable[[str], None], top: str = TOP, bus: str | None = None
+) -> bytes:
+    board = None if portable else find_board(plan.design.board)
 
     def fill(draft: Path) -> None:
         progress("Writing Verilog")
-        (draft / VERILOG).write_text(to_verilog(plan.core(), TOP, None if portable else board.platform()))
+        text = to_verilog(plan.core(bus), top, board.platform() if board else None, joint="_" if bus else "__")
+        (draft / VERILOG).write_text(text)
 
-    inputs = [plan.core_key, SOURCES, TOP, "portable" if portable else board.primitives_name]
+    inputs = [plan.core_key, SOURCES, top, board.primitives_name if board else "portable"]
     return (cached("verilog", inputs, fill) / VERILOG).read_bytes()
 
 
 def _store(plan: Plan, target: Folder, files: Mapping[str, bytes], stale: Sequence[str]) -> Written:
     stored = target.design
-    programs = [] if stored and stored.id == plan.design.id else ["*.program"]
-    target.write(files, stale=[*stale, *programs])
+    foreign = () if stored and stored.id == plan.design.id else _OF_ONE_DESIGN
+    present = target.read(name for name in files if name.endswith(".program"))
+    headers = [glob.escape(f"{name}.h") for name, content in present.items() if content != files[name]]
+    target.write(files, stale=[*stale, *foreign, *headers])
     return Written(plan, tuple(target.path / name for name in sorted(files)))

@@ -29,7 +29,7 @@ def builds(tmp_path, monkeypatch):
         return Build(product, product, product, 121.0, clock_mhz or 120.0, 1, 2, 3, 4)
 
     monkeypatch.setattr(building, "build_bitstream", build_bitstream)
-    monkeypatch.setattr(building, "_verilog", lambda plan, portable, _: f"{plan.core_key} {portable}".encode())
+    monkeypatch.setattr(building, "_verilog", lambda plan, portable, *_: f"{plan.core_key} {portable}".encode())
     return calls
 
 
