@@ -50,6 +50,7 @@ def _root(
 def _steering(
     models: options.Models = None,
     board: options.Board = None,
+    budget: options.Budget = None,
     design: options.Design = None,
     objective: options.Objective = None,
     engines: options.Engines = None,
@@ -64,6 +65,7 @@ def _steering(
         convloom.plan,
         *models or [],
         board=board,
+        budget=budget,
         design=design,
         objective=objective,
         engines=engines,
@@ -110,12 +112,14 @@ def verilog(
     folder: options.Folder,
     interleave: options.Interleave = False,
     portable: options.Portable = False,
+    bus: options.Bus = None,
+    name: options.Name = None,
     as_json: options.Json = False,
 ) -> None:
     """Write the core's Verilog and each model's Program."""
     planned = planner(interleave=interleave)
     with progress_on_stderr() as progress:
-        written = convloom.write_verilog(planned, folder, portable, progress=progress)
+        written = convloom.write_verilog(planned, folder, portable, bus=bus, name=name, progress=progress)
     _show(written.summary(), render.verilog, as_json)
 
 

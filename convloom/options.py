@@ -16,6 +16,8 @@ _MODELS = ".tflite or .onnx files. Without one, the built-in digit classifier."
 Models = Annotated[list[Path] | None, typer.Argument(metavar="[MODEL...]", help=_MODELS, show_default=False)]
 
 Board = Annotated[str | None, _option("--board", "NAME", "Plan new hardware for this board; see `convloom boards`.")]
+_BUDGET = "multipliers=N,ram=KIB[,bandwidth=MB/S][,luts=N]"
+Budget = Annotated[str | None, _option("--budget", "LIMITS", f"Plan for any chip, within {_BUDGET}.")]
 Design = Annotated[Path | None, _option("--design", "DIR", "Use the hardware that `verilog` or `build` wrote here.")]
 Objective = Annotated[str | None, _option("--objective", "latency|throughput", "What to plan for. Default: latency.")]
 Engines = Annotated[int | None, _option("--engines", "N", "The number of engines. Default: the best.")]
@@ -29,6 +31,8 @@ Calibrate = Annotated[Path | None, _option("--calibrate", "X", "Quantize a float
 
 Folder = Annotated[Path, _option("--output", "DIR", "The folder to write to.", "-o")]
 Portable = Annotated[bool, typer.Option("--portable", help="Instantiate no vendor multiplier or RAM.")]
+Bus = Annotated[str | None, _option("--bus", "axi|wishbone", "Add registers, streams, a C driver and a test bench.")]
+Name = Annotated[str | None, _option("--name", "NAME", "What module names begin with. Default: convloom.")]
 Baud = Annotated[int | None, _option("--baud", "RATE", "The serial link's rate. Default: 3000000.")]
 
 Report = Annotated[Path | None, _option("--report", "FILE.html", "Write a page with the roofline and the schedule.")]
