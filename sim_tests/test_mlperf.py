@@ -50,7 +50,8 @@ def test_mlperf_model_is_exact_and_fast(name, shared, rng):
     result = check(planned, path_of(shared, name).read_bytes(), x)
     assert result.cycles <= most_cycles
 
-    m, reads = planned.design.word_bytes, {layer["name"]: layer["reads"] for layer in result.layers}
+    m = planned.design.word_bytes
+    reads = {layer["name"].partition(" + ")[0]: layer["reads"] for layer in result.layers}  # an ADD may be fused
     for layer in planned.model.graph.layers:
         if isinstance(layer, Conv | Depthwise) and (layer.window.size, layer.window.stride) == ((3, 3), (1, 1)):
             height, width, outputs = layer.output.shape
