@@ -63,6 +63,7 @@ def test_the_bench_fails_on_a_wrong_result(tmp_path):
 def test_the_verilog_is_clean(bus, tmp_path):
     convloom.write_verilog(planned(OFF_CHIP, AWKWARD_NAME), tmp_path, bus=bus)
     assert "%" not in run(["verilator", "--lint-only", f"convloom_{bus}.v"], tmp_path)
+    run(["verilator", "--lint-only", "--timing", f"convloom_{bus}_tb.v", f"convloom_{bus}.v"], tmp_path)
     text = (tmp_path / f"convloom_{bus}.v").read_text()
     modules = re.findall(r"^module \\?([\w.$]+)", text, re.MULTILINE)
     assert {module.partition(".")[0] for module in modules} == {f"convloom_{bus}"}

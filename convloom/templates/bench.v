@@ -1,8 +1,8 @@
 // Loads each Program through the registers, streams samples through the core, and compares its results with those of
 // convloom's numpy model. It prints PASS, or stops with $fatal. In this folder:
 //
-//     iverilog -o bench {{ top }}_tb.v {{ top }}.v && vvp bench
-//     verilator --binary --top-module {{ top }}_tb {{ top }}_tb.v {{ top }}.v && obj_dir/V{{ top }}_tb
+//     $ iverilog -o bench {{ top }}_tb.v {{ top }}.v && vvp bench
+//     $ verilator --binary --top-module {{ top }}_tb {{ top }}_tb.v {{ top }}.v && obj_dir/V{{ top }}_tb
 /* verilator lint_off WIDTH */
 module {{ top }}_tb;
 {% for register in registers.values() %}
