@@ -96,18 +96,16 @@ def _table(contents: tables.Table) -> None:
 
 
 def _engines(summary: Summary) -> None:
+    """It opens each command's output, after a line for each model that was quantized."""
+    for model in summary["models"]:
+        if model["calibration"]:
+            _line(model["calibration"]["text"])
     memory = f", with the SDRAM at {summary['memory_mhz']:g} MHz" if summary["memory_mhz"] else ""
     _line(f"Design {summary['design_id']:08x} for {summary['board']}, {summary['scale_bits']}-bit scales{memory}\n")
     _table(tables.engines(summary))
 
 
-def _calibration(model: Summary) -> None:
-    if model["calibration"]:
-        _line(model["calibration"]["text"])
-
-
 def _host_steps(model: Summary) -> None:
-    _calibration(model)
     _line(f"Host steps: {', '.join(model['host_ops']) or 'none'}")
 
 
@@ -131,7 +129,5 @@ def _predictions(summary: Summary) -> None:
 
 
 def _files(summary: Summary) -> None:
-    for model in summary["models"]:
-        _calibration(model)
     for path in summary["files"]:
         _line(f"Wrote {path}")
