@@ -29,11 +29,14 @@ DESIGNS = {
 
 
 def scattered(design, graph, rng):
-    """The Design with a strategy that sends each layer to a random engine, in stages that begin at random."""
+    """The Design with a strategy that sends each layer to a random engine, in stages that begin at random.
+
+    Half of the time, all but the smallest maps go round rings.
+    """
     models, count = (lower(graph, design.scale_bits),), len(design.engines)
     engines, wishes = rng.integers(count, size=(2, len(layers_of(*models))))
     strategy = Strategy(fingerprint(models), tuple(engines.tolist()), stages_of(models, np.sort(wishes)))
-    return replace(design, strategies=(strategy,))
+    return replace(design, strategies=(replace(strategy, room=int(rng.choice([0, 24])), fused=True),))
 
 
 def check_graph(design, graph, rng, inputs=None):
