@@ -107,6 +107,7 @@ def _weighted(node: Node, source: Tensor, weights: Scaled, make: Callable[..., V
     bias = _bias(node, channels)
     narrow = np.int8 if abs(weights.steps).max() <= 127 else np.int16
     steps = np.ascontiguousarray(weights.steps, narrow)
+    reach = 255 * np.abs(steps).reshape(channels, -1).sum(axis=1, dtype=float)  # the most that a sum can be
 
     def build(target: Quantization, gain: Array | float = 1, offset: Array | float = 0) -> View:
         units, shift = product_scales * gain, bias * gain + offset
@@ -114,12 +115,15 @@ def _weighted(node: Node, source: Tensor, weights: Scaled, make: Callable[..., V
         constant = abs(shift) >= abs(units) * BIAS_LIMIT
         signs = (np.sign(units) * ~constant).astype(narrow).reshape(-1, *[1] * (steps.ndim - 1))
         units = np.where(constant, np.maximum(abs(shift), target.scale) / 2**20, abs(units))
+        # The quantizer puts some biases so near their limit that a sum would overflow. Those channels lose a bit.
+        crowded = abs(shift) >= units * (BIAS_LIMIT - reach)
+        units = units * (1 + crowded)
         ratios = units / target.scale
         require(np.isfinite(ratios).all() and ratios.max() < 2**30, "its scales are out of range", CONVERT_AGAIN)
         return make(
             target,
             name=node.name,
-            weights=steps * signs,
+            weights=np.rint(steps * signs / (1 + crowded).reshape(signs.shape)).astype(narrow),
             bias=np.rint(shift / units).astype(np.int32),
             ratios=ratios.astype(np.float32).astype(float),
             rounding=Rounding.HALF_EVEN,

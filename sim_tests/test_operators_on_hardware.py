@@ -48,3 +48,12 @@ def test_random_tflite_graph(seed, rng):
 def test_random_onnx_graph(seed, rng, tmp_path):
     draw = random_model(seed, tmp_path / "net.onnx")
     check_graph(in_turn(seed), check(tmp_path / "net.onnx", draw), rng, draw(2))
+
+
+def test_bias_at_the_edge_of_int32(rng, tmp_path):
+    """onnxruntime's quantizer puts it there in a channel whose weights are all but 0."""
+    net, unit = Net(rng), 0.03 * 0.004
+    weights = net.round(net.weights(4, 3, 3, 3), np.full(4, 0.004), np.zeros(4), axis=0)
+    x = net.op("Conv", net.round(net.input(3, 6, 6), 0.03), weights, np.array([1, -1, 1, -1]) * (2**31 - 500) * unit)
+    path = net.save(tmp_path / "net.onnx", net.round(x, 2**31 * unit / 50))
+    check_graph(in_turn(0), check(path, net.samples), rng, net.samples(2))
