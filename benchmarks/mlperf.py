@@ -31,6 +31,7 @@ OFF_CHIP = {
     "MobileNetV2 on the 85F": (MOBILENET, BOARD),
     "Wake words on the 25F": (MODELS["Wake words"][0], "ulx3s-25f"),
 }
+ROUTED = "Wake words"  # with one engine and with several; each other model would take two more bitstreams
 RESOURCES = {"luts": "LUTs", "multipliers": "Multipliers", "block_rams": "Block RAMs"}
 CAVEAT = (
     "convloom's figures come from RTL simulation and static timing, not from a board, and leave out the serial link "
@@ -47,10 +48,6 @@ class Measurement:
     @property
     def latency_ms(self) -> float | None:
         return self.simulation.cycles / self.built.plan.design.clock_mhz / 1e3 if self.built else None
-
-    @property
-    def rate(self) -> float | None:
-        return self.built.plan.design.clock_mhz * 1e6 / self.simulation.interval if self.built else None
 
     @property
     def shapes(self) -> str:
@@ -82,12 +79,12 @@ class Measurement:
         }
 
     def streaming(self, title: str) -> dict[str, str]:
-        plan = self.simulation.plan
+        plan, interval = self.simulation.plan, self.simulation.interval
         return {
             f"{title}: X,M,C,Q": self.shapes,
-            f"{title}: interval (predicted)": f"{self.simulation.interval:,} ({plan.compiled.prediction.interval:,})",
-            f"{title}: clock, MHz": self.clock,
-            f"**{title}: inferences a second**": _cell(self.rate, ",.0f"),
+            f"{title}: interval (predicted)": f"{interval:,} ({plan.compiled.prediction.interval:,})",
+            f"{title}: clock, MHz": self.clock if self.built else f"{plan.design.clock_mhz:g}, planned",
+            f"**{title}: inferences a second**": f"{plan.design.clock_mhz * 1e6 / interval:,.0f}",
         }
 
 
@@ -151,6 +148,7 @@ def print_table(headings: Sequence[str], rows: Mapping[str, Iterable[str]]) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-build", action="store_true", help="skip place and route, and so the clock and latency")
+    parser.add_argument("--route-all", action="store_true", help="also route every Design of the throughput table")
     parser.add_argument("--data", type=Path, default=ROOT.parent / "shared", help="holds models/ and inputs/")
     arguments = parser.parse_args()
     files = [
@@ -175,7 +173,8 @@ def main() -> None:
     latency = {"**Latency, ms**": [_cell(measurement.latency_ms, ".2f") for measurement in streamed]}
     print_table(["With the SDRAM at 100 MHz", *OFF_CHIP], by_row([each.column() for each in streamed]) | latency)
     every = [*files, (arguments.data / f"models/{MOBILENET}.tflite", None)]
-    columns = [engines_column(model, inputs, build=build) for model, inputs in every]
+    routed = {files[list(MODELS).index(ROUTED)][0]} | {model for model, _ in every if arguments.route_all}
+    columns = [engines_column(model, inputs, build=build and model in routed) for model, inputs in every]
     print_table(["`--objective throughput`", *MODELS, "MobileNetV2"], by_row(columns))
     print(CAVEAT, end="\n\n")
     print_table(["Seconds, for ResNet-8", "First run", "Second run"], tool_times(files[0][0]))
