@@ -101,11 +101,11 @@ def measure(model: Path, inputs: Path | None, board: str, *, build: bool, **stee
     return Measurement(simulation, built)
 
 
-def engines_column(model: Path, inputs: Path | None, *, build: bool) -> dict[str, str]:
+def engines_column(model: Path, *, build: bool) -> dict[str, str]:
     """For throughput: one engine, and the planner's own choice of several, or else two."""
     chosen = len(convloom.plan(model, board=BOARD, objective="throughput").design.engines)
     one, several = (
-        measure(model, inputs, BOARD, build=build, objective="throughput", engines=count)
+        measure(model, None, BOARD, build=build, objective="throughput", engines=count)
         for count in (1, None if chosen > 1 else 2)
     )
     return one.streaming("One engine") | several.streaming("Several") | {"Engines that the planner picks": str(chosen)}
@@ -172,10 +172,14 @@ def main() -> None:
     ]
     latency = {"**Latency, ms**": [_cell(measurement.latency_ms, ".2f") for measurement in streamed]}
     print_table(["With the SDRAM at 100 MHz", *OFF_CHIP], by_row([each.column() for each in streamed]) | latency)
-    every = [*files, (arguments.data / f"models/{MOBILENET}.tflite", None)]
-    routed = {files[list(MODELS).index(ROUTED)][0]} | {model for model, _ in every if arguments.route_all}
-    columns = [engines_column(model, inputs, build=build and model in routed) for model, inputs in every]
-    print_table(["`--objective throughput`", *MODELS, "MobileNetV2"], by_row(columns))
+    every = {title: model for title, (model, _) in MODELS.items()} | {"MobileNetV2": MOBILENET}
+    columns = [
+        engines_column(
+            arguments.data / f"models/{model}.tflite", build=build and (arguments.route_all or title == ROUTED)
+        )
+        for title, model in every.items()
+    ]
+    print_table(["`--objective throughput`", *every], by_row(columns))
     print(CAVEAT, end="\n\n")
     print_table(["Seconds, for ResNet-8", "First run", "Second run"], tool_times(files[0][0]))
 
