@@ -24,7 +24,7 @@ def synthesize(design: str, *, portable: bool, wide_luts: bool = True, progress:
         "proc",
         # Yosys merges equal registers unless their cells are kept, and Amaranth can only mark their wires.
         "setattr -set keep 1 a:keep w:* %i %ci*:+[Q] t:$*dff %i",
-        f"setattr -mod -set keep_hierarchy 1 {' '.join(apart)}",
+        *[f"setattr -mod -set keep_hierarchy 1 {' '.join(apart)}"] * bool(apart),  # with no name, it takes all
         "flatten -noscopeinfo",
         f"{synth} -run coarse:check",
         "setattr -mod -unset keep_hierarchy",

@@ -166,7 +166,8 @@ def test_the_best_seed_is_kept_when_none_reaches_the_planned_clock(seeds):
 
 def test_a_router_that_makes_no_progress_is_given_up(monkeypatch, tmp_path):
     netlist, seeds, real = tmp_path / "top.json", [], routing.yowasp
-    netlist.write_text(json.dumps({"modules": {"top": {"cells": {}}}}))
+    top = {"cells": {}, "ports": {}, "netnames": {"clk": {"bits": [2]}}}
+    netlist.write_text(json.dumps({"modules": {"top": top}}))
 
     def circle(tool, options, folder, on_line=None):
         if "--seed" not in options:
