@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
 from typing import Any
 
@@ -26,6 +26,11 @@ class Walk:
         return prod(self.counts.values())
 
 
+@cache  # the search lays out hundreds of tables, which differ in few fields
+def _alike(names: tuple[str, ...], bits: int) -> data.StructLayout:
+    return data.StructLayout(dict.fromkeys(names, bits))
+
+
 @dataclass(frozen=True)
 class Nest:
     """Nested loops, outermost first, with the bits of each count; and each value's bits and the loops that move it.
@@ -41,17 +46,17 @@ class Nest:
     @cached_property
     def layout(self) -> data.StructLayout:
         steps = {
-            name: data.StructLayout(dict.fromkeys(("start", *loops, *("base", "wrap") * (name in self.rings)), bits))
+            name: _alike(("start", *loops, *("base", "wrap") * (name in self.rings)), bits)
             for name, (bits, loops) in self.values.items()
         }
         return data.StructLayout(
-            {"limits": data.StructLayout(self.loops), "repeats": self.token["last"].shape, **steps}
+            {"limits": data.StructLayout(self.loops), "repeats": _alike(tuple(self.loops), 1), **steps}
         )
 
     @cached_property
     def token(self) -> data.StructLayout:
         values = {name: bits for name, (bits, _) in self.values.items()}
-        return data.StructLayout({"last": data.StructLayout(dict.fromkeys(self.loops, 1)), **values})
+        return data.StructLayout({"last": _alike(tuple(self.loops), 1), **values})
 
     @cached_property
     def lags(self) -> dict[str, int]:

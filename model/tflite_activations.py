@@ -6,9 +6,9 @@ from math import pi, sqrt
 from typing import Any, SupportsFloat
 
 import numpy as np
+import scipy
 import tflite
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import erfc, expit
 
 from . import fixed_functions, host
 from .arithmetic import Integers, multiply_by_quantized, quantize_multiplier, round_away
@@ -86,7 +86,7 @@ def hard_swish(node: Node) -> None:
 
 
 def logistic(node: Node) -> None:
-    _sigmoid(node, expit, fixed_functions.logistic, 1 / 256, -128)
+    _sigmoid(node, scipy.special.expit, fixed_functions.logistic, 1 / 256, -128)
 
 
 def tanh(node: Node) -> None:
@@ -99,7 +99,7 @@ def elu(node: Node) -> None:
 
 def gelu(node: Node) -> None:
     def exact(x: NDArray[Any]) -> NDArray[Any]:
-        return x / 2 * _rounded(erfc, x * -sqrt(0.5))
+        return x / 2 * _rounded(scipy.special.erfc, x * -sqrt(0.5))
 
     def approximate(x: NDArray[Any]) -> NDArray[Any]:
         return x / 2 * (1 + _rounded(np.tanh, sqrt(2 / pi) * (x + 0.044715 * x * x * x)))

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax as real_softmax
+import scipy
 
 from . import fixed_functions, host, moves, resizing
 from .arithmetic import round_away
@@ -40,7 +40,9 @@ def softmax(node: Node) -> None:
     beta = node.option("Beta")
     require(node.shape() and 0 < beta < np.inf, f"it has no axis, or a beta of {beta}")
     if node.stored(0).type == "FLOAT32":
-        node.emit(host.step(node.name, node.operand(), node.float_output(), lambda x: real_softmax(beta * x, -1)))
+        node.emit(
+            host.step(node.name, node.operand(), node.float_output(), lambda x: scipy.special.softmax(beta * x, -1))
+        )
         return
     source, output = node.input(), node.output(node.shape())
     require((output.scale, output.zero_point) == (1 / 256, -128), "the output is not in 256ths from -128", QUANTIZE)
