@@ -31,7 +31,7 @@ OFF_CHIP = {
     "MobileNetV2 on the 85F": (MOBILENET, BOARD),
     "Wake words on the 25F": (MODELS["Wake words"][0], "ulx3s-25f"),
 }
-ROUTED = "Wake words"  # with one engine and with several; each other model would take two more bitstreams
+ROUTED = "Wake words"  # on several engines; the whole throughput table would take nine more bitstreams
 RESOURCES = {"luts": "LUTs", "multipliers": "Multipliers", "block_rams": "Block RAMs"}
 CAVEAT = (
     "convloom's figures come from RTL simulation and static timing, not from a board, and leave out the serial link "
@@ -101,12 +101,12 @@ def measure(model: Path, inputs: Path | None, board: str, *, build: bool, **stee
     return Measurement(simulation, built)
 
 
-def engines_column(model: Path, *, build: bool) -> dict[str, str]:
+def engines_column(model: Path, *, build_one: bool, build_several: bool) -> dict[str, str]:
     """For throughput: one engine, and the planner's own choice of several, or else two."""
     chosen = len(convloom.plan(model, board=BOARD, objective="throughput").design.engines)
     one, several = (
         measure(model, None, BOARD, build=build, objective="throughput", engines=count)
-        for count in (1, None if chosen > 1 else 2)
+        for count, build in ((1, build_one), (None if chosen > 1 else 2, build_several))
     )
     return one.streaming("One engine") | several.streaming("Several") | {"Engines that the planner picks": str(chosen)}
 
@@ -173,9 +173,12 @@ def main() -> None:
     latency = {"**Latency, ms**": [_cell(measurement.latency_ms, ".2f") for measurement in streamed]}
     print_table(["With the SDRAM at 100 MHz", *OFF_CHIP], by_row([each.column() for each in streamed]) | latency)
     every = {title: model for title, (model, _) in MODELS.items()} | {"MobileNetV2": MOBILENET}
+    route_all = build and arguments.route_all
     columns = [
         engines_column(
-            arguments.data / f"models/{model}.tflite", build=build and (arguments.route_all or title == ROUTED)
+            arguments.data / f"models/{model}.tflite",
+            build_one=route_all,
+            build_several=route_all or (build and title == ROUTED),
         )
         for title, model in every.items()
     ]
