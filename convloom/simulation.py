@@ -19,6 +19,7 @@ from convloom.hw.ports import CounterIndex
 from convloom.model import golden
 from convloom.model.errors import ConvloomError
 from convloom.model.runtime import Comparison, compare_with_runtime
+from convloom.planner.memory_timing import refresh_period
 from convloom.planning import CompiledModel, Plan
 from convloom.results import Results, each_models, in_turns
 from convloom.samples import Arrays, Source
@@ -98,7 +99,9 @@ def simulate_interleaved(
     indices = [CounterIndex.const({"engine": e, "index": i}).as_bits() for e, n in enumerate(counted) for i in range(n)]
     # Where tasks overlap, a latency needs one that goes alone, and an interval needs every stage full twice.
     overlapping = schedule.stages > 1 or len(models) > 1
-    timed = 1 + overlapping + schedule.stages
+    # A refresh of the SDRAM delays one of many short tasks, so their interval is the mean over its period.
+    brief = refresh_period(design.memory_mhz) // compiled.prediction.interval if design.memory_mhz else 0
+    timed = 1 + overlapping + schedule.stages + brief
 
     def run(first: int) -> tuple[CoreRun, list[_Share]]:
         batches = [[each[first : first + size] for each in x] for x in xs]
@@ -145,7 +148,7 @@ def simulate_interleaved(
             outputs,
             labels[number],
             cycles=int(ends[0] - head.started[number] + 1),
-            interval=int(np.diff(ends[overlapping:]).max()),
+            interval=round((np.mean if brief else np.max)(np.diff(ends[overlapping:]))),
             layers=model.layers(**columns),
             mismatches=[mismatch for share in shares for mismatch in share.mismatches],
             scale_error=_scale_error(model, x, outputs),
