@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import ceil
 from typing import ClassVar
 
 from amaranth import signed
@@ -125,6 +126,7 @@ class EngineConfig:
     hard_scales: bool = False  # each requantizer has four hard multipliers, not two
     in_core: PlaceInCore = PlaceInCore()
     pins_constants: bool = False  # off chip, a Program can also put weights and scales in their buffers, to stay
+    port_bytes: int = BEAT_BYTES  # in a beat of the port to off-chip memory
 
     # The buffers that this kind of engine cannot do without. Any other may have a depth of 0.
     required_depths: ClassVar[tuple[str, ...]] = (
@@ -170,6 +172,10 @@ class EngineConfig:
 
     def tiling(self, width: int, depth: int) -> Tiling:
         return Tiling.smallest(width, depth, self.ram_shapes)
+
+    def port_beats(self, buffer: Tiling) -> int:
+        """The beats of off-chip memory that one of the buffer's words takes."""
+        return ceil(buffer.width / 8 / self.port_bytes)
 
     @cached_property
     def scale_format(self) -> ScaleFormat:

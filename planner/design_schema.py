@@ -138,6 +138,7 @@ _ENGINE_KEYS = (
     Key("hard_scales"),
     Key("seat", _PLACE_IN_CORE, field="in_core"),
     Key("pins_constants", optional=True),
+    Key("port_bytes", optional=True),
 )
 FULL_ENGINE = Record(EngineConfig, (Key("shape", Record(Shape, _SHAPE_KEYS)), *_ENGINE_KEYS))
 COMPACT_ENGINE = Record(

@@ -271,6 +271,10 @@ class DmaTransfer:
     layer: LayerId = ()  # that it serves, if any
 
     @property
+    def beats(self) -> int:
+        return self.groups[0] * self.lines[0] * self.run
+
+    @property
     def end(self) -> int:
         return self.start + sum((count - 1) * step for count, step in (self.groups, self.lines)) + self.run
 

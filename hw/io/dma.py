@@ -42,6 +42,7 @@ class Dma(wiring.Component):
         table, weights, scales, lookups, maps: the write port of each buffer that the engine has.
         pause: no word is written to the map buffer `latency` cycles after it.
         steal: holds the reader up for a cycle.
+        keep_off: a fused ADD will do that in the next cycle, so the DMA may not.
         reading, address: a read of the map buffer, in the gap that this leaves.
         word: what was read. It must follow by `read_latency`.
         delivery: the Program's words, where the engine pins constants. Its weights and scales go to their ports too.
@@ -76,6 +77,7 @@ class Dma(wiring.Component):
                 **{into.name.lower(): Out(fill_signature(tiling)) for into, tiling in self.tilings.items()},
                 "pause": In(1),
                 "steal": Out(1),
+                "keep_off": In(1),
                 "reading": Out(1),
                 "address": Out(config.address_bits),
                 "word": In(config.maps.width),
@@ -170,7 +172,7 @@ class Dma(wiring.Component):
         m.d.sync += [
             popped.eq(queue.r_en & queue.r_rdy),
             owed.eq(owed + self.steal - popped),
-            self.steal.eq(self.job.write & words.open & ~self.steal & ~owed[-1]),
+            self.steal.eq(self.job.write & words.open & ~self.steal & ~owed[-1] & ~self.keep_off),
         ]
         word = register(m, self.word, "word")
         final = delay(m, words.last, gap + self.read_latency + 1, "final")
