@@ -36,18 +36,18 @@ def test_a_new_field_leaves_the_stored_form_alone_while_it_has_its_default():
     @dataclass
     class Engine:
         renamed_depth: int
-        port_bytes: int = 4
+        wings: int = 4
 
-    record = Record(Engine, (Key("depth", field="renamed_depth"), Key("port_bytes", optional=True)))
+    record = Record(Engine, (Key("depth", field="renamed_depth"), Key("wings", optional=True)))
     assert record.read({"depth": 512}, "engine") == Engine(512)
     assert record.write(Engine(512)) == {"depth": 512}
-    assert record.write(Engine(512, 8)) == {"depth": 512, "port_bytes": 8}
-    assert record.read({"depth": 512, "port_bytes": 8}, "engine") == Engine(512, 8)
+    assert record.write(Engine(512, 8)) == {"depth": 512, "wings": 8}
+    assert record.read({"depth": 512, "wings": 8}, "engine") == Engine(512, 8)
 
 
 def test_an_engine_with_an_unknown_key_is_refused(tmp_path):
     stored = json.loads((TESTS / "formats/design1-program1/design.json").read_text())
-    stored["engines"][0]["port_bytes"] = 8
+    stored["engines"][0]["wings"] = 8
     (tmp_path / "design.json").write_text(json.dumps(stored))
-    with pytest.raises(ConvloomError, match="unknown key port_bytes"):
+    with pytest.raises(ConvloomError, match="unknown key wings"):
         Design.load(tmp_path)
