@@ -204,7 +204,7 @@ def print_smallest_board(files: Sequence[tuple[Path, Path]], *, build: bool) -> 
 
 def print_off_chip(data: Path, *, build: bool) -> None:
     measurements = [measure(model_file(data, name), None, board, build=build) for name, board in OFF_CHIP.values()]
-    print_with_latency(["With the SDRAM at 100 MHz", *OFF_CHIP], measurements, {})
+    print_with_latency(["With the SDRAM at 133 MHz", *OFF_CHIP], measurements, {})
 
 
 def print_throughput(data: Path, *, build: bool, route_all: bool) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from convloom.boards.chips import CHIPS
 from convloom.model.errors import ConvloomError
 from convloom.planner.target.budget import Budget, CompactMemory, Memory, Resources
-from convloom.planner.target.sdram import Sdram
+from convloom.planner.target.sdram import FASTEST_MHZ, Sdram
 
 if TYPE_CHECKING:
     from convloom.boards.family import Family
@@ -77,7 +77,7 @@ class Board:
         if not self.sdram:
             return None
         controller = Resources(luts=1200, multipliers=0, block_rams=0)
-        return Memory(self.sdram.bytes, clock_mhz=100, clock_range_mhz=(25, 100), reserved=controller, sdram=self.sdram)
+        return Memory(self.sdram.bytes, FASTEST_MHZ, (25, FASTEST_MHZ), reserved=controller, sdram=self.sdram)
 
     @property
     def _compact(self) -> CompactMemory | None:

@@ -8,9 +8,10 @@ from amaranth.lib.cdc import FFSynchronizer
 from convloom.boards.board import Board, resolve
 from convloom.boards.flash_cells import FlashCells
 from convloom.boards.lib.pins import pin, request_leds
-from convloom.boards.sdram.with_sdram import FASTEST_MHZ, WithSdram, needs_memory
+from convloom.boards.sdram.with_sdram import WithSdram, needs_memory
 from convloom.boards.top import BoardTop
 from convloom.boards.with_flash import WithFlash, reads_flash
+from convloom.planner.target.sdram import FASTEST_MHZ
 
 
 class ChipTop(Elaboratable):

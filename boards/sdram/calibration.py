@@ -13,7 +13,7 @@ from convloom.planner.target.sdram import Sdram
 
 BURST_BITS = 4
 SEED = 0x5A3C_96E1
-NARROWEST = 3  # positions that must work, so that the middle one has a margin on both sides
+NARROWEST = 5  # positions that must work, so that the middle one has 0.9 ns to spare on both sides
 
 
 class Calibration(wiring.Component):

@@ -8,9 +8,9 @@ from amaranth.lib.wiring import In, Out
 from convloom.boards.sdram.pins import DELAY_TAPS
 from convloom.hw.ports import Beat
 
-# As a number, a higher position samples earlier: by about a nanosecond, by half a cycle, or by a whole one.
-Position = data.StructLayout({"delay": 2, "rising": 1, "cycles": 3})
-STEP_TAPS = (DELAY_TAPS - 1) // 3
+# As a number, a higher position samples earlier: by about 0.45 ns, by half a cycle, or by a whole one.
+Position = data.StructLayout({"delay": 3, "rising": 1, "cycles": 3})
+STEP_TAPS = (DELAY_TAPS - 1) // 7
 LONGEST = 14  # cycles from `reading` to its beat, at position 0. The data sheets put a board near the range's middle.
 
 

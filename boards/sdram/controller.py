@@ -10,7 +10,7 @@ from amaranth.lib.wiring import In, Out
 from convloom.boards.sdram.pins import Control, Op, location
 from convloom.hw.memory_port import Burst
 from convloom.hw.ports import Beat
-from convloom.planner.target.sdram import BEAT_CYCLES, REFRESH_BATCH, Sdram, refresh_period
+from convloom.planner.target.sdram import BEAT_CYCLES, REFRESH_BATCH, REFRESH_NS, Sdram, refresh_period, slots_for
 
 # Makers disagree on whether CKE is low or high during the start-up wait, so there is one wait with each.
 POWER_UP_US = 200
@@ -19,13 +19,14 @@ ALL_BANKS = 1 << 10
 MODE = 3 << 4 | 1  # CAS latency 3, whose data is valid for longer than that of 2; bursts of two words
 SINGLE_WRITES = 1 << 9  # where a word is a beat, and there may be no mask to hold back a second
 
-# Slots to skip after a row command. At 100 MHz they give tRAS 60, tRP 40, tRFC 80 and tMRD 40 ns.
-_REST = {Op.ACTIVATE: 2, Op.PRECHARGE: 1, Op.REFRESH: 3, Op.MODE: 1}
+# From a row command to the next: tRAS, tRC less tRAS (which covers tRP), tRFC and tMRD. The pipeline itself gives tRCD
+# three cycles and tWR two, which is enough at the fastest clock.
+_REST_NS = {Op.ACTIVATE: 45, Op.PRECHARGE: 25, Op.REFRESH: REFRESH_NS, Op.MODE: 15}
 _TURN_SLOTS = 3  # between a read and a write, for the chip to let go of the data pins
 
 
 class SdramController(wiring.Component):
-    """Starts and refreshes the chip, and moves a beat every two cycles at up to 100 MHz.
+    """Starts and refreshes the chip, and moves a beat every two cycles.
 
     A slot is two cycles: a READ or WRITE of one beat, then a row command. So the next burst's row opens while this
     burst moves, and a burst can pause after any beat. Rows stay open until another row or a refresh needs the bank.
@@ -47,6 +48,7 @@ class SdramController(wiring.Component):
         self._mode = MODE | SINGLE_WRITES if self._wide else MODE
         self._power_up_slots = ceil(POWER_UP_US * memory_mhz / BEAT_CYCLES)
         self._refresh_slots = refresh_period(memory_mhz) // BEAT_CYCLES
+        self._rest_slots = {op: slots_for(nanoseconds, memory_mhz) - 1 for op, nanoseconds in _REST_NS.items()}
         super().__init__(
             {
                 "command": In(stream.Signature(Burst)),
@@ -69,7 +71,7 @@ class SdramController(wiring.Component):
         self._hit = Signal(name="hit")  # the row of `ahead` is open
         self._control = Signal(Control, name="issued")
         self._opened = Signal(sdram.banks, name="opened")  # the banks that have a row open
-        self._rest = Signal(max(_REST.values()), name="rest")  # a 1 for each slot that is still to be skipped
+        self._rest = Signal(max(self._rest_slots.values()), name="rest")  # a 1 for each slot still to be skipped
 
     def elaborate(self, platform: Platform | None) -> Module:
         m = Module()
@@ -209,7 +211,7 @@ class SdramController(wiring.Component):
     def _issue(self, m: Module, op: Op, *, address: Value | int = 0, bank: Value | int = 0) -> None:
         control = self._control
         m.d.sync += [control.op.eq(op), control.address.eq(address), control.bank.eq(bank)]
-        self._skip(m, _REST[op])
+        self._skip(m, self._rest_slots[op])
 
     def _activate(self, m: Module, at: data.View) -> None:
         self._issue(m, Op.ACTIVATE, address=at.row, bank=at.bank)

@@ -12,9 +12,7 @@ from convloom.boards.sdram.controller import SdramController
 from convloom.boards.sdram.crossing import MemoryCrossing
 from convloom.boards.sdram.pins import sdram_pins
 from convloom.hw.ports import Status
-from convloom.planner.target.sdram import X16, Sdram
-
-FASTEST_MHZ = 100
+from convloom.planner.target.sdram import FASTEST_MHZ, X16, Sdram
 
 
 def needs_memory(core: wiring.Component) -> bool:
@@ -37,7 +35,7 @@ class WithSdram(wiring.Component):
 
     def __init__(self, core: wiring.Component, memory_mhz: float = FASTEST_MHZ, sdram: Sdram = X16) -> None:
         if not 10 <= memory_mhz <= FASTEST_MHZ:
-            raise ValueError(f"The memory's clock must be from 10 to {FASTEST_MHZ} MHz, not {memory_mhz:g}")
+            raise ValueError(f"The memory's clock must be from 10 to {FASTEST_MHZ:g} MHz, not {memory_mhz:g}")
         self._core = core
         self._memory_mhz = memory_mhz
         self._sdram = sdram

@@ -33,7 +33,7 @@ CtcInterval = Annotated[float | None, _option("--ctc-interval", "R", "The most t
 Interleave = Annotated[bool, typer.Option("--interleave", help="Give the models one Program, to run them in turn.")]
 Shape = Annotated[str | None, _option("--shape", "X,M,C", "Fix the MAC array's columns, outputs and inputs.")]
 Clock = Annotated[float | None, _option("--clock", "MHZ", "The core's clock, which `build` must then meet.")]
-MemoryClock = Annotated[float | None, _option("--memory-clock", "MHZ", "A slower SDRAM clock. Default: 100.")]
+MemoryClock = Annotated[float | None, _option("--memory-clock", "MHZ", "A slower SDRAM clock. Default: 133.3.")]
 ScaleBits = Annotated[int | None, _option("--scale-bits", "31|8", "31 is exact and the default; 8 is smaller.")]
 Calibrate = Annotated[Path | None, _option("--calibrate", "X", "Quantize a float model with these samples.")]
 _MIN_SNR = "Refuse a calibration that leaves less signal to noise. Default: 5."

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convloom.boards.sdram.with_sdram import FASTEST_MHZ
 from convloom.boards.toolchain.tools import in_parallel
 from convloom.model import golden
 from convloom.model.files import FilePath
 from convloom.planner.design import Design
+from convloom.planner.target.sdram import FASTEST_MHZ
 from convloom.planning import CompiledModel, Plan
 from convloom.results import Task, answers_of, tasks_in_turns
 from convloom.samples import Arrays

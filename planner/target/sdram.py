@@ -4,13 +4,18 @@ A row here is an SDRAM row. The constants count cycles of the memory's clock, un
 """
 
 from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
 
+FASTEST_MHZ = 400 / 3  # a cycle of 7.5 ns, which every listed chip is rated for
 ROW_BEATS = 256
 BEAT_CYCLES = 2
 REFRESH_BATCH = 4  # refreshes that share one closing and opening of the rows
 REFRESH_US = 7.8  # for one refresh, on average
+REFRESH_NS = 70  # tRFC
 
-_REFRESH_CYCLES = 40  # that a batch takes from the bursts
+_SLOWEST_COUNTED_MHZ = 100  # a slower clock waits as many cycles, which the controller's pipeline needs
+_REOPEN_CYCLES = 8  # to close the rows for a batch of refreshes, and to open one again
 _OPEN_CYCLES = 8  # to change a bank's row. The burst before hides them, unless it is in that bank.
 _ROW_CYCLES = 10  # the least from one change of row to the next
 _WRITE_CYCLES = 7.5  # a write's start, less the beats that still wait in the queue at its end
@@ -45,6 +50,12 @@ class Sdram:
 
 # The ULX3S's SDRAM. A budget's memory is this one, unless it names another.
 X16 = Sdram(word_bits=16, banks=4, rows=8192, first_refreshes=4)
+
+
+def slots_for(nanoseconds: float, memory_mhz: float) -> int:
+    """The slots, of a beat each, that cover a limit of the chip."""
+    period_ps = round(1e6 / max(memory_mhz, _SLOWEST_COUNTED_MHZ))
+    return ceil(1000 * nanoseconds / (BEAT_CYCLES * period_ps))
 
 
 def refresh_period(memory_mhz: float) -> int:
@@ -94,7 +105,7 @@ class MemoryTiming:
             if total_beats <= _QUEUED_BEATS:  # the queue takes them all, however slow the chip is
                 return port_cycles
             return max(port_cycles, (chip_cycles + _WRITE_CYCLES) * self._ratio)
-        latency = (_READ_CYCLES + _BOARD_US * self.memory_mhz) * self._ratio + _READ_ENGINE_CYCLES
+        latency = (_READ_CYCLES + _BOARD_US * self._chip_mhz) * self._ratio + _READ_ENGINE_CYCLES
         return latency + max(total_beats - 1 + BEAT_CYCLES * self._ratio, chip_cycles * self._ratio)
 
     @property
@@ -112,14 +123,24 @@ class MemoryTiming:
         """The engine's cycles in one of the memory's."""
         return self.engine_mhz / self.memory_mhz
 
+    @property
+    def _chip_mhz(self) -> float:
+        """A budget's memory may be faster than any SDRAM. It then takes as many of its cycles as the fastest."""
+        return min(self.memory_mhz, FASTEST_MHZ)
+
+    @cached_property
+    def _refresh_share(self) -> float:
+        """The part of the time that refreshes take from the bursts."""
+        batch_cycles = _REOPEN_CYCLES + REFRESH_BATCH * BEAT_CYCLES * slots_for(REFRESH_NS, self._chip_mhz)
+        return batch_cycles / refresh_period(self._chip_mhz)
+
     def _chip_cycles(self, beats: int, runs: int, stride: int | None) -> float:
         """The memory's own cycles: for the beats, for changes of row between runs, and for a share of the refreshes."""
         run_cycles = BEAT_CYCLES * beats
         new_row, same_bank = self._row_change_chances(beats, stride)
         other_bank_wait = max(0.0, new_row * (_OPEN_CYCLES - run_cycles), new_row * _ROW_CYCLES - run_cycles)
         between_runs = same_bank * _OPEN_CYCLES + (1 - same_bank) * other_bank_wait
-        refresh_share = _REFRESH_CYCLES / refresh_period(self.memory_mhz)
-        return (runs * run_cycles + max(0, runs - 1) * between_runs) / (1 - refresh_share)
+        return (runs * run_cycles + max(0, runs - 1) * between_runs) / (1 - self._refresh_share)
 
     def _row_change_chances(self, beats: int, stride: int | None) -> tuple[float, float]:
         """How likely a run is to start in a new row, and in a new row of the bank where the run before it ended."""

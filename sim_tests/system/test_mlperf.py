@@ -79,9 +79,9 @@ def test_mlperf_model_is_predicted_to_be_fast(name, shared):
     ("name", "board", "most_cycles"),
     [
         (RESNET, SMALL_BOARD, 221_500),
-        ("mlperf_vww_mobilenetv1", SMALL_BOARD, 220_000),
-        ("tinymaix_mobilenetv1_025_96", BOARD, 188_500),
-        (MOBILENET_V2, BOARD, 349_000),
+        ("mlperf_vww_mobilenetv1", SMALL_BOARD, 214_500),
+        ("tinymaix_mobilenetv1_025_96", BOARD, 147_000),
+        (MOBILENET_V2, BOARD, 319_000),
     ],
 )
 def test_a_model_with_off_chip_memory_is_predicted_to_be_fast(name, board, most_cycles, shared):
@@ -103,7 +103,7 @@ def test_room_for_many_retrained_adds_leaves_a_detector_on_chip(shared):
 def test_mobilenet_v2_is_exact_and_fast(shared, rng):
     planned = planned_for(path_of(shared, MOBILENET_V2))
     result = check(planned, path_of(shared, MOBILENET_V2).read_bytes(), random_inputs(planned, rng))
-    assert result.cycles <= 349_000
+    assert result.cycles <= 319_000
 
 
 @pytest.mark.heavy

@@ -74,6 +74,6 @@ def test_a_model_beyond_the_sdram_is_refused_with_both_sizes(side, channels, rng
 def test_the_memory_clock_may_be_slowed(rng, tmp_path):
     model = save(tmp_path / "wide.tflite", Network(rng, (500,)).dense(400).to_bytes())
     fast, slow = (json_of("plan", model, *SMALL, *option) for option in ([], ["--memory-clock", 50]))
-    assert (fast["memory_mhz"], slow["memory_mhz"]) == (100, 50)
-    assert slow["predicted_cycles"] / fast["predicted_cycles"] == pytest.approx(2, 0.1)
-    assert "memory clock" in refusal("plan", model, *SMALL, "--memory-clock", 101)
+    assert (fast["memory_mhz"], slow["memory_mhz"]) == (400 / 3, 50)
+    assert slow["predicted_cycles"] / fast["predicted_cycles"] == pytest.approx(8 / 3, 0.1)
+    assert "memory clock" in refusal("plan", model, *SMALL, "--memory-clock", 134)

@@ -60,7 +60,7 @@ class SdramBoard {
     // The ECP5's DDR cells: edges from a register of the fabric to the pin, and from a sample to the fabric's register.
     static constexpr int OUT_LATENCY = 3, IN_LATENCY = 2;
     static constexpr int64_t TAP = 25, MOST_TAPS = 127, SKEW = 1'000;  // between any two pins, with jitter
-    static constexpr int64_t MOST_START_UP_CYCLES = 70'000;
+    static constexpr int64_t MOST_START_UP_CYCLES = 90'000;
 
     void settle(int64_t stamp) {
         dut.eval();

@@ -18,6 +18,7 @@ from convloom.hw.lib.skid import Skid
 from convloom.hw.memory_port import MemoryPort
 from convloom.hw.ports import core_members
 from convloom.model.errors import ConvloomError
+from convloom.planner.target.sdram import FASTEST_MHZ
 
 BOARD = find_board("ulx3s-25f")
 
@@ -51,7 +52,7 @@ def build(**options):
 def test_both_clocks_close_and_every_pin_has_its_register():
     built = build()
     assert built.fmax_mhz > 150
-    assert built.memory_fmax_mhz > 120
+    assert built.memory_fmax_mhz > FASTEST_MHZ
     assert json.loads(built.report.read_text())["utilization"]["IOLOGIC"]["used"] == 39
 
 
@@ -59,7 +60,7 @@ def test_both_clocks_close_and_every_pin_has_its_register():
 def test_the_colorlights_wide_memory_closes_too():
     board = find_board("colorlight-5a-75b-r7")
     built = build_bitstream(ThreeMasters, board, key=Path(__file__).read_text(), baud=3_000_000)
-    assert built.memory_fmax_mhz > 100
+    assert built.memory_fmax_mhz > FASTEST_MHZ
     use = json.loads(built.report.read_text())["utilization"]
     assert use["IOLOGIC"]["used"] + use["SIOLOGIC"]["used"] == 32 + 11 + 1 + 4  # the second kind is on the top edge
 
@@ -74,20 +75,20 @@ def test_only_the_engines_pll_is_retuned():
         dividers = [int(word, 2) + 1 for word in words]
         return {Pll(25, *dividers[:3]).output_mhz, Pll(25, *dividers[3:]).output_mhz}
 
-    assert (clocks(config), clocks(retuned)) == ({100, 150}, {100, 50})
+    assert (clocks(config), clocks(retuned)) == ({FASTEST_MHZ, 150}, {FASTEST_MHZ, 50})
 
 
 @pytest.mark.heavy
 def test_a_slow_memory_domain_is_a_fault(tmp_path):
     report = json.loads(build().report.read_text())
-    next(clock for clock in report["fmax"].values() if clock["constraint"] == 100)["achieved"] = 99
+    next(clock for clock in report["fmax"].values() if round(clock["constraint"]) == 133)["achieved"] = 99
     (tmp_path / "report.json").write_text(json.dumps(report))
     (tmp_path / "nextpnr.log").touch()
     (fault,) = read_routed(tmp_path, BOARD.family, 150).faults
-    assert "99.0 of its 100 MHz (ask for a slower --memory-clock)" in fault
+    assert re.search(r"99.0 of its 133\.\d+ MHz \(ask for a slower --memory-clock\)", fault)
 
 
-@pytest.mark.parametrize("mhz", [0, 101])
+@pytest.mark.parametrize("mhz", [0, 134])
 def test_the_memory_clock_has_a_range(mhz):
-    with pytest.raises(ConvloomError, match="memory clock on ulx3s-25f must be from 25 to 100 MHz"):
+    with pytest.raises(ConvloomError, match=r"memory clock on ulx3s-25f must be from 25 to 133.333 MHz"):
         build(memory_mhz=mhz)

@@ -9,7 +9,7 @@ from amaranth.sim import Simulator
 from convloom.boards.sdram.controller import SdramController
 from convloom.boards.sdram.pins import Op
 from convloom.model.errors import ConvloomError
-from convloom.planner.target.sdram import X16
+from convloom.planner.target.sdram import FASTEST_MHZ, X16
 from convloom.serial_link.driver import SerialLink
 from convloom.sim.bench import Wiring
 from support.boards.memory_core import MemoryCore, bursts, digests
@@ -53,7 +53,9 @@ def test_the_start_up_waits_with_cke_low_and_then_with_cke_and_dqm_high():
 
 
 @pytest.mark.parametrize("stall_seed", [None, 1])
-@pytest.mark.parametrize(("engine_mhz", "memory_mhz"), [(100, 100), (25, 100), (137, 100), (180, 25), (61, 25)])
+@pytest.mark.parametrize(
+    ("engine_mhz", "memory_mhz"), [(FASTEST_MHZ, FASTEST_MHZ), (25, FASTEST_MHZ), (137, 100), (180, 25), (61, 25)]
+)
 def test_reads_see_all_earlier_writes(engine_mhz, memory_mhz, stall_seed, rng):
     check(traffic(rng, 5000), engine_mhz=engine_mhz, memory_mhz=memory_mhz, stall_seed=stall_seed)
 
@@ -73,11 +75,11 @@ def test_a_broken_line_of_a_wide_memory_is_reported(data, address, rng):
 @pytest.mark.parametrize("write", [0, 1])
 def test_long_runs_near_the_peak_rate(write):
     beats = 2**16
-    result = run([list(bursts(0, beats, write))])
+    result = run([list(bursts(0, beats, write))], engine_mhz=FASTEST_MHZ)
     assert 0.985 < 2 * beats / (result.finished[0] - result.started[0]) < 1
 
 
-@pytest.mark.parametrize("delay_ns", [0, 1.3, 2.6, 3.9, 6.5, 7.8, 9.1, 14, 27])
+@pytest.mark.parametrize("delay_ns", [0, 0.5, 1.1, 1.6, 2.1, 2.7, 3.2, 3.9, 6.5, 14, 27])
 def test_calibration_finds_the_data(delay_ns, rng):
     check(traffic(rng, 100), wiring=Wiring(delay_ns))
 
@@ -112,9 +114,9 @@ def test_cxxrtl_agrees(rng):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("engine_ps", "memory_ps"), [(10_000, 10_000), (40_000, 10_000), (5_555, 10_000)])
+@pytest.mark.parametrize(("engine_ps", "memory_ps"), [(7_500, 7_500), (40_000, 7_500), (5_555, 7_500)])
 def test_a_reset_at_any_moment_leaves_the_memory_usable_and_intact(engine_ps, memory_ps):
-    bench = compiled(100, Path(__file__).with_name("reset_bench.cpp"))
+    bench = compiled(FASTEST_MHZ, Path(__file__).with_name("reset_bench.cpp"))
     answers = subprocess.check_output([bench, str(engine_ps), str(memory_ps), "600"]).split()
     expected = digests([[*bursts(0, 128, 1), *bursts(0, 128, 0), *bursts(0, 128, 0)]])
     assert [int(answer) for answer in answers] == 600 * [expected[0]]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from convloom.planner.target.sdram import X16, MemoryTiming
+from convloom.planner.target.sdram import FASTEST_MHZ, X16, MemoryTiming
 from support.boards.memory_core import bursts
 from support.boards.sdram_bench import COLORLIGHT, run
 
@@ -25,7 +25,13 @@ TRANSFERS = [
 @pytest.mark.parametrize("write", [False, True])
 @pytest.mark.parametrize(
     ("engine_mhz", "memory_mhz", "sdram"),
-    [(100, 100, X16), (143, 100, X16), (72, 100, X16), (25, 100, X16), (120, 25, X16), (120, 100, COLORLIGHT)],
+    [
+        *((engine_mhz, FASTEST_MHZ, X16) for engine_mhz in (100, 143, 72, 25)),
+        (100, 100, X16),
+        (140, 118.75, X16),
+        (120, 25, X16),
+        (120, FASTEST_MHZ, COLORLIGHT),
+    ],
 )
 def test_transfers_take_the_predicted_time(engine_mhz, memory_mhz, sdram, write, rng):
     errors = {}

@@ -7,7 +7,7 @@ import numpy as np
 
 from convloom.boards.catalog import find_board
 from convloom.boards.sdram.with_sdram import WithSdram
-from convloom.planner.target.sdram import X16
+from convloom.planner.target.sdram import FASTEST_MHZ, X16
 from convloom.sim.bench import CORE_BENCH, run_core
 from convloom.sim.compiling import compile_bench
 from support.boards import memory_core
@@ -26,7 +26,7 @@ def compiled(memory_mhz, bench=CORE_BENCH, backend=None, sdram=X16):
     return compile_bench(lambda: WithSdram(MemoryCore(), memory_mhz, sdram), bench, key=key, backend=backend)
 
 
-def run(samples, memory_mhz=100, made_for=None, backend=None, sdram=X16, **options):
+def run(samples, memory_mhz=FASTEST_MHZ, made_for=None, backend=None, sdram=X16, **options):
     samples = np.array(samples, np.uint32)
     return run_core(
         compiled(made_for or memory_mhz, backend=backend, sdram=sdram),
