@@ -1,4 +1,4 @@
-"""What a plan says of each layer and each engine."""
+"""What a plan says of each layer, each model and each engine."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,12 +9,16 @@ import numpy as np
 from convloom.hw.table import Kind
 from convloom.planner.design import Design
 from convloom.planner.ir import LayerId
+from convloom.planner.limit import limit_of
 from convloom.planner.mapping.assignment import KernelGroup
 from convloom.planner.mapping.schedule import Schedule
 from convloom.planner.mapping.tiles import Tiled
+from convloom.planner.pipeline import Compiled
+from convloom.planner.target.budget import Budget
 from convloom.planner.timing.bounds import operations_of, traffic_of
 from convloom.planner.timing.model import Prediction
 from convloom.summary import Summary
+from convloom.traffic import Crossing, bytes_by_kind, crossings_of
 
 Counters = Mapping[str, Sequence[Sequence[int]]]  # by column, engine and entry
 
@@ -27,6 +31,9 @@ def layer_table(schedule: Schedule, prediction: Prediction, model: int, counters
     lowered = schedule.models[model]
     lines = _timed_layers(schedule, prediction, model, counters)
     busy = _busy_cycles(schedule, prediction, model)
+    crossings = defaultdict[LayerId, list[Crossing]](list)
+    for crossing in crossings_of(schedule, model):
+        crossings[crossing.layer].append(crossing)
     # A fused layer goes by the first that is in it.
     kernels = {group[0].layer[0]: group for group in lowered.layers}
     position = {operation.layer[0]: index for index, operation in enumerate(lowered.operations)}
@@ -36,6 +43,7 @@ def layer_table(schedule: Schedule, prediction: Prediction, model: int, counters
         ((busiest_part, cycles),) = busy[layer].most_common(1)
         is_mostly_busy = 2 * cycles >= line["predicted_cycles"]
         line["limit"] = busiest_part if is_mostly_busy else "start-up"
+        line["traffic"] = bytes_by_kind(crossings[layer])
     return [lines[layer] for layer in sorted(lines, key=lambda layer: position[layer[0]])]
 
 
@@ -91,6 +99,25 @@ def _busy_cycles(schedule: Schedule, prediction: Prediction, model: int) -> dict
                 part = "memory" if row.kind is Kind.MOVE else "port"
                 parts[part] += span.end - span.start
     return busy
+
+
+def traffic_and_limit(compiled: Compiled, model: int, budget: Budget) -> Summary:
+    """The bytes that one inference moves to and from off-chip memory, and how near it comes to the model's limit."""
+    schedule = compiled.schedule
+    limit = limit_of(schedule.models[model].graph, compiled.design, budget)
+    return {
+        "traffic": bytes_by_kind(crossings_of(schedule, model)),
+        "limit": {
+            "cycles": limit.cycles,
+            "set_by": limit.set_by,
+            "share": limit.cycles / compiled.prediction.latencies[model],
+            "product_cycles": limit.product_cycles,
+            "macs_per_cycle": limit.macs_per_cycle,
+            "weight_cycles": limit.weight_cycles,
+            "streamed_bytes": limit.streamed_bytes,
+            "bytes_per_cycle": limit.bytes_per_cycle,
+        },
+    }
 
 
 def engine_table(design: Design, layers: Sequence[Summary], interval: int) -> Summary:

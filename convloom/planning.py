@@ -14,7 +14,7 @@ from convloom.boards.budgets import budget_name, find_budget
 from convloom.boards.bus.bus_core import BusCore
 from convloom.boards.catalog import find_board, is_budget, is_listed
 from convloom.boards.own import given_board, stored_board
-from convloom.explaining import engine_table, layer_table
+from convloom.explaining import engine_table, layer_table, traffic_and_limit
 from convloom.hw.config import Shape
 from convloom.hw.ports import MAX_ENGINES, MAX_MODELS
 from convloom.model import golden
@@ -207,7 +207,8 @@ class Plan:
     def summary(self) -> Summary:
         """What `--json` prints. Cycles at the top are for one input to each model."""
         design = self.design
-        models = [model.summary() for model in self.models]
+        budget = self.budget
+        models = [model.summary() | traffic_and_limit(model.compiled, model.number, budget) for model in self.models]
         layers = [layer for model in models for layer in model["layers"]]
         interval = sum(compiled.prediction.interval for compiled in self.programs)
         return {
@@ -222,7 +223,7 @@ class Plan:
             "interleaved": len(self.programs) < len(self.models),
             "scale_bits": design.scale_bits,
             "predicted_resources": asdict(self.resources),
-            "chip": asdict(self.budget.chip),
+            "chip": asdict(budget.chip),
             "host_ops": [name for model in models for name in model["host_ops"]],
             "predicted_cycles": sum(model["predicted_cycles"] for model in models),
             "predicted_interval": interval,

@@ -26,8 +26,11 @@ def plan(summary: Summary) -> None:
     for model in summary["models"]:
         _line(model["model"])
         _table(tables.planned_layers(model, summary))
+        _traffic(model, summary)
         _host_steps(model)
         _line(tables.predicted_latency("Predicted latency", model, summary))
+        for sentence in tables.limit(model, summary):
+            _line(sentence)
         _line("")
     _line(tables.balance(summary))
 
@@ -122,6 +125,15 @@ def _engines(summary: Summary) -> None:
     memory = f", with the SDRAM at {summary['memory_mhz']:g} MHz" if summary["memory_mhz"] else ""
     _line(f"Design {summary['design_id']:08x} for {summary['board']}, {summary['scale_bits']}-bit scales{memory}\n")
     _table(tables.engines(summary))
+
+
+def _traffic(model: Summary, summary: Summary) -> None:
+    title = tables.traffic_title(model, summary)
+    if model["traffic"]["total"]:
+        _line(f"{title}:")
+        _table(tables.traffic(model))
+    else:
+        _line(f"{title}.")
 
 
 def _host_steps(model: Summary) -> None:

@@ -64,17 +64,26 @@ def _sections(plan: Plan, summary: Summary, simulations: Sequence[Simulation]) -
         yield _measured_timeline(plan, simulations)
     for model in summary["models"]:
         yield _section(f"Layers of {model['model']}", _table(tables.planned_layers(model, summary)), wide=True)
+        yield _traffic(model, summary)
 
 
 def _headline(summary: Summary, simulations: Sequence[Simulation]) -> str:
     lines = []
     for model in summary["models"]:
         lines.append(tables.predicted_latency(f"Predicted for {model['model']}", model, summary))
+        lines.append(" ".join(tables.limit(model, summary)))
     for simulation in simulations:
         title = f"Measured for {simulation.model.graph.name}"
         lines.append(tables.latency(title, simulation.cycles, simulation.interval, summary))
     lines.append(tables.balance(summary))
     return _section("", "".join(f"<p>{escape(line)}</p>" for line in lines), wide=True)
+
+
+def _traffic(model: Summary, summary: Summary) -> str:
+    body = f"<p>{escape(tables.traffic_title(model, summary))}.</p>"
+    if model["traffic"]["total"]:
+        body += _table(tables.traffic_by_layer(model))
+    return _section(f"Traffic of {model['model']}", body, wide=True)
 
 
 def _roofline(plan: Plan, summary: Summary) -> str:

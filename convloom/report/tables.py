@@ -6,6 +6,15 @@ from typing import NamedTuple
 from convloom.summary import Summary
 
 RESOURCES = {"luts": "LUTs", "multipliers": "Multipliers", "block_rams": "Block RAMs"}
+_TRAFFIC = {
+    "weights": "Weights",
+    "scales": "Scales",
+    "lookups": "Lookups",
+    "maps_read": "Maps read",
+    "maps_written": "Maps written",
+    "table": "Table",
+    "total": "Total",
+}
 
 
 class Table(NamedTuple):
@@ -48,7 +57,7 @@ def chip(heading: str, used: dict[str, int], summary: Summary) -> Table:
 
 
 def planned_layers(model: Summary, summary: Summary) -> Table:
-    whole_model: Summary = model | {"name": "Whole model"}  # has no CTC, engine or limit
+    whole_model: Summary = model | {"name": "Whole model", "limit": ""}  # has no CTC, engine or busiest part
     rows = [
         [
             layer["name"],
@@ -57,11 +66,35 @@ def planned_layers(model: Summary, summary: Summary) -> Table:
             layer["macs"],
             layer["predicted_cycles"],
             _utilization(layer, layer["predicted_cycles"], summary),
-            layer.get("limit", ""),
+            layer["limit"],
         ]
         for layer in [*model["layers"], whole_model]
     ]
     return table(["Layer", "CTC", "Engine", "MACs", "Cycles", "Utilization", "Limit"], rows)
+
+
+def traffic_title(model: Summary, summary: Summary) -> str:
+    """What a table of the model's traffic counts, or that there is none."""
+    if not model["traffic"]["total"]:
+        return "No bytes cross a memory port: weights and maps stay on chip"
+    if summary["memory_mhz"]:
+        return "Bytes that cross the memory port in one inference"
+    return "Bytes read from the flash in one inference"
+
+
+def traffic(model: Summary) -> Table:
+    """It leaves out the kinds of which there are no bytes."""
+    counts = {title: model["traffic"][kind] for kind, title in _TRAFFIC.items() if model["traffic"][kind]}
+    return table(list(counts), [list(counts.values())])
+
+
+def traffic_by_layer(model: Summary) -> Table:
+    whole_model: Summary = model | {"name": "Whole model"}
+    rows = []
+    for layer in [*model["layers"], whole_model]:
+        counts = [layer["traffic"][kind] or "" for kind in _TRAFFIC]
+        rows.append([layer["name"], *counts])
+    return table(["Layer", *_TRAFFIC.values()], rows)
 
 
 def simulated_layers(summary: Summary, model_number: int) -> Table:
@@ -108,6 +141,34 @@ def latency(title: str, cycles: int, interval: int, summary: Summary) -> str:
         f"{title}: {cycles:,} cycles, or {cycles / mhz:,.1f} us at {clock}; "
         f"a result every {interval:,} cycles, or {mhz * 1e6 / interval:,.0f} a second"
     )
+
+
+def limit(model: Summary, summary: Summary) -> list[str]:
+    """Sentences, each short enough for a terminal's line: the model's limit, what sets it, and the Design's share."""
+    figures = model["limit"]
+    cycles = figures["cycles"]
+    share = figures["share"]
+    mhz = summary["clock_mhz"]
+    if not cycles:
+        return ["The model has no weights, and so no limit."]
+
+    if figures["set_by"] == "weights":
+        rate = figures["bytes_per_cycle"] * mhz
+        cause = f"{figures['streamed_bytes']:,} bytes past their share of RAM, at {rate:,.1f} MB/s"
+        advantage = "keeps more weights on chip"
+    else:
+        cause = f"{model['macs']:,} MACs, at the chip's {figures['macs_per_cycle']:,} a cycle"
+        advantage = "has more multipliers"
+
+    if share <= 1:
+        reached = f"The Design reaches {share:.1%} of that speed."
+    else:
+        reached = f"The Design is {share:.2f} times as fast, since it {advantage}."
+    return [
+        f"The model's limit on this board is {cycles:,} cycles, or {cycles / mhz:,.1f} us.",
+        f"Its {figures['set_by']} set that: {cause}.",
+        reached,
+    ]
 
 
 def balance(summary: Summary) -> str:
