@@ -34,6 +34,7 @@ lint: .venv/installed-test
 	cd build/src && ../../$(BIN)/lint-imports --no-cache ../../pyproject.toml
 
 bench: .venv/installed-bench
+	$(BIN)/python benchmarks/large_models.py
 	$(BIN)/python benchmarks/mlperf.py
 
 # Trains the built-in example again.

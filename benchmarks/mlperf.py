@@ -4,15 +4,15 @@ import argparse
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from peers import LATENCY_MS, vela_cycles
+from markdown_table import print_table
+from peers import ETHOS_U55, LATENCY_MS, VELA, vela_cell
 
 import convloom
 from convloom.boards.catalog import find_board
@@ -159,15 +159,6 @@ def _cell(value: float | None, style: str) -> str:
     return "–" if value is None else format(value, style)
 
 
-def print_table(headings: Sequence[str], rows: Mapping[str, Iterable[str]]) -> None:
-    """In Markdown. Each row's title goes under the first heading."""
-    rule = ["---"] + ["--:"] * (len(headings) - 1)
-    body = [[title, *cells] for title, cells in rows.items()]
-    for cells in [headings, rule, *body]:
-        print(f"| {' | '.join(cells)} |")
-    print(flush=True)
-
-
 def print_with_latency(
     headings: Sequence[str], measurements: Sequence[Measurement], more_rows: dict[str, list[str]]
 ) -> None:
@@ -184,8 +175,8 @@ def print_against_peers(files: Sequence[tuple[Path, Path]], *, build: bool) -> N
     """Two tables: the figures on `BOARD`, and the latencies beside those that others have published."""
     measurements = [measure(model, inputs, BOARD, build=build) for model, inputs in files]
     rows = by_row([measurement.column() for measurement in measurements])
-    vela = f"Cycles of a 256-MAC Ethos-U55, as Vela {metadata.version('ethos-u-vela')} estimates (with softmax)"
-    rows[vela] = [f"{vela_cycles(model):,}" for model, _ in files]
+    vela = f"Cycles of a 256-MAC Ethos-U55, as {VELA} estimates (with softmax)"
+    rows[vela] = [vela_cell(model, ETHOS_U55) for model, _ in files]
     print_table([f"convloom on {BOARD}", *MODELS], rows)
 
     our_title = f"**convloom on {BOARD}**" if build else "convloom (not built, so no latency)"

@@ -1,11 +1,17 @@
-"""What others reach on the four MLPerf Tiny models, in the order ResNet-8, keywords, wake words, anomaly."""
+"""What others reach: published latencies, and what Vela, Arm's compiler, estimates for its Ethos-U NPUs."""
 
 import csv
+import re
 import subprocess
 import sys
+from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+VELA = f"Vela {metadata.version('ethos-u-vela')}"
+
+# Of the four MLPerf Tiny models, in the order ResNet-8, keywords, wake words, anomaly.
 # From the closed division in mlcommons/tiny_results_v1.1 to v1.4. None where nothing was submitted.
 LATENCY_MS: dict[str, tuple[float | None, ...]] = {
     "fpgaConvNet on a Zynq 7020, 188–211 DSPs, Vivado (v1.1)": (0.411, 0.324, 9.49, None),
@@ -17,13 +23,37 @@ LATENCY_MS: dict[str, tuple[float | None, ...]] = {
 }
 
 
-def vela_cycles(model: Path) -> int:
-    """Arm's own estimate for an Ethos-U55 with 256 MACs and everything in SRAM. It includes softmax."""
-    options = ["--accelerator-config", "ethos-u55-256", "--config", "Arm/vela.ini"]
-    options += ["--system-config", "Ethos_U55_High_End_Embedded", "--memory-mode", "Sram_Only"]
+@dataclass(frozen=True)
+class Npu:
+    """An Ethos-U and its memories, by their names in Vela's `Arm/vela.ini`."""
+
+    accelerator: str
+    system: str
+    memory_mode: str
+
+    def __str__(self) -> str:
+        return f"`{self.accelerator}` with the system `{self.system}` and the memory mode `{self.memory_mode}`"
+
+
+ETHOS_U55 = Npu("ethos-u55-256", "Ethos_U55_High_End_Embedded", "Sram_Only")
+# Its SRAM is about as large as the 85F's block RAM. Its DRAM gives 12 bytes a cycle, and the ULX3S's SDRAM under 2.
+ETHOS_U85 = Npu("ethos-u85-512", "Ethos_U85_SYS_DRAM_Mid", "Dedicated_Sram_384KB")
+
+
+def vela_cell(model: Path, npu: Npu) -> str:
+    """The cycles of the whole model, softmax included, or why Vela has no such figure."""
+    if model.suffix != ".tflite":
+        return "none: Vela takes no ONNX"
+    options = ["--accelerator-config", npu.accelerator, "--config", "Arm/vela.ini"]
+    options += ["--system-config", npu.system, "--memory-mode", npu.memory_mode]
     with TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "ethosu.vela", str(model), *options, "--output-dir", folder]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        finished = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        if finished.returncode:
+            return "none: Vela fails"
         (summary,) = Path(folder).glob("*_summary_*.csv")
         (row,) = csv.DictReader(summary.read_text().splitlines())
-    return round(float(row["cycles_total"]))
+    (cpu_operators,) = re.findall(r"CPU operators = (\d+)", finished.stdout)
+    if int(cpu_operators):  # its cycles leave them out
+        return f"none: Vela leaves {cpu_operators} of the operators to the CPU"
+    return f"{float(row['cycles_total']):,.0f}"

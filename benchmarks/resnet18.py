@@ -1,50 +1,35 @@
-"""timm's ResNet-18 at 224×224, quantized: its plan, its simulation, its roofline and its agreement with onnxruntime.
+"""timm's ResNet-18 at 224×224, quantized. Run by itself, this compares each of its layers with onnxruntime.
 
 An argument names a quantized file to use in place of the download.
 """
 
-import resource
 import sys
-import time
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
+from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
+from safetensors.numpy import load_file
 
-import convloom
-from convloom.hw.ports import BEAT_BYTES
 from convloom.model.calibration.calibrate import calibrate
-from convloom.model.graph import DataMovement, Host, Weighted
 from convloom.model.runtime.compare import compare_with_runtime
-from convloom.planner.target.sdram import BEAT_CYCLES
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 CACHE = Path(__file__).resolve().parents[1] / "build" / "resnet18_qdq.onnx"
 SHAPE = (3, 224, 224)
-BOARD = "ulx3s-85f"
-
-# The goals.
-MOST_PLANNING_SECONDS = 20
-MOST_PLANNING_GIB = 2
-LEAST_SHARE_OF_ROOFLINE = 0.7
 
 
-def quantized_resnet18(path: Path = CACHE) -> Path:
-    """Downloads the weights, unless the file is there already."""
-    if not path.exists():
-        from huggingface_hub import hf_hub_download
-        from safetensors.numpy import load_file
-
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=path.parent) as folder:
-            source = Path(folder, "float.onnx")
-            onnx.save(float_model(load_file(hf_hub_download(REPOSITORY, "model.safetensors"))), source)
-            calibrate(source, images(16, seed=0), Path(folder, "int8.onnx")).path.replace(path)
-    return path
+def write_model(path: Path) -> None:
+    """Downloads the weights, and quantizes them."""
+    weights = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
+    with TemporaryDirectory(dir=path.parent) as folder:
+        source = Path(folder, "float.onnx")
+        onnx.save(float_model(weights), source)
+        calibrate(source, images(16, seed=0), Path(folder, "int8.onnx")).path.replace(path)
 
 
 def images(count: int, seed: int) -> NDArray[np.float32]:
@@ -91,59 +76,20 @@ def float_model(weights: dict[str, NDArray[np.float32]]) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def roofline(plan: convloom.Plan, *, maps: bool) -> float:
-    """The sum over layers of the cycles that the arrays or the SDRAM need, whichever is more, at their peak rates.
-
-    A layer fetches its weights once. With `maps`, it also moves the part of each map that exceeds the map buffers.
-    """
-    design = plan.design
-    assert design.memory_mhz
-    bytes_per_cycle = BEAT_BYTES / BEAT_CYCLES * design.memory_mhz / design.clock_mhz
-    macs_per_cycle = sum(config.shape.macs for config in design.engines)
-    buffer_bytes = sum(config.maps.depth for config in design.engines) * design.word_bytes
-    cycles = 0.0
-    for layer in plan.model.graph.layers:
-        if isinstance(layer, Host | DataMovement):
-            continue
-        moved_bytes = layer.weights.size if isinstance(layer, Weighted) else 0
-        if maps:
-            moved_bytes += sum(max(0, tensor.size - buffer_bytes) for tensor in (*layer.inputs, layer.output))
-        cycles += max(layer.macs / macs_per_cycle, moved_bytes / bytes_per_cycle)
-    return cycles
+def cached_model() -> Path:
+    if not CACHE.exists():
+        CACHE.parent.mkdir(parents=True, exist_ok=True)
+        write_model(CACHE)
+    return CACHE
 
 
-def peak_memory_gib() -> float:
-    units_per_gib = 2**30 if sys.platform == "darwin" else 2**20  # macOS counts bytes, and Linux KiB
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_gib
-
-
-def main(path: Path) -> bool:
-    """Whether it meets all goals."""
-    start = time.perf_counter()
-    plan = convloom.plan(path, board=BOARD)
-    beats = len(plan.compiled.program.beats)
-    seconds = time.perf_counter() - start
-    peak_gib = peak_memory_gib()
-    print(f"Planned and compiled in {seconds:.1f} s and {peak_gib:.2f} GiB, to {beats * BEAT_BYTES:,} bytes.")
-
-    simulation = convloom.simulate(plan, images(1, seed=2))
-    cycles = simulation.cycles
-    wrong = sum(mismatch.count for mismatch in simulation.mismatches)
-    print(f"Simulated {cycles:,} cycles (predicted {plan.model.predicted_cycles:,}), with {wrong} wrong values.")
-    bounds = {"weights alone": roofline(plan, maps=False), "weights and maps": roofline(plan, maps=True)}
-    for traffic, bound in bounds.items():
-        print(f"Roofline with {traffic} off chip: {bound:,.0f} cycles, of which it reaches {bound / cycles:.1%}.")
-
+def main() -> None:
+    path = Path(sys.argv[1]) if len(sys.argv) > 1 else cached_model()
     # The last two layers have so few values that it takes this many images to measure 0.01% of them.
     comparison = compare_with_runtime(path, images(64, seed=1))
     print(comparison.summary())
-
-    plans_cheaply = seconds < MOST_PLANNING_SECONDS and peak_gib < MOST_PLANNING_GIB
-    runs_fast = min(bounds.values()) >= LEAST_SHARE_OF_ROOFLINE * cycles
-    is_right = not wrong and not comparison.failures()
-    return plans_cheaply and runs_fast and is_right
+    sys.exit(1 if comparison.failures() else 0)
 
 
 if __name__ == "__main__":
-    model_path = Path(sys.argv[1]) if len(sys.argv) > 1 else quantized_resnet18()
-    sys.exit(0 if main(model_path) else 1)
+    main()
