@@ -11,7 +11,7 @@ from convloom.boards.board import Board
 from convloom.boards.catalog import BOARDS, find_board, is_listed
 from convloom.boards.family import Family
 from convloom.model.errors import ConvloomError
-from convloom.planner.design import Design
+from convloom.planner.design import Design, RetiredDesign
 from convloom.planner.target.sdram import Sdram
 
 VARIABLE = "BOARD"
@@ -30,12 +30,12 @@ def given_board(given: str | os.PathLike[str] | Board) -> Board:
     return board
 
 
-def stored_board(design: Design, given: Board | None = None) -> Board:
+def stored_board(design: Design | RetiredDesign, given: Board | None = None) -> Board:
     """The board of a Design. The user's own has no platform and no loader, unless it is `given` again."""
     if design.chip is None and not given:
         return find_board(design.board)
     sdram = None
-    if design.memory:
+    if design.memory_mhz:
         sdram = design.sdram
     elif given:
         sdram = given.sdram  # a Design that has no use for the SDRAM does not record it

@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -13,7 +13,7 @@ from convloom.model.errors import ConvloomError
 from convloom.model.files import write_refusal
 from convloom.model.text import printable
 from convloom.planner.design import FILE_NAME as DESIGN
-from convloom.planner.design import Design
+from convloom.planner.design import Design, RetiredDesign
 
 VERILOG = "convloom_core.v"
 BITSTREAM = "convloom.bit"
@@ -23,6 +23,7 @@ REPORT = "nextpnr.json"
 BUILT = (BITSTREAM, RECORD, LOG, REPORT)
 CHECKSUMS = "convloom.sha256"
 _OF_ONE_DESIGN = (".program", ".program.h", ".v", "_tb.hex")  # the endings of files that suit no other Design id
+_MOST_STEM_BYTES = 200  # of a file's name, which any file system takes
 _LINE = re.compile(rb"[0-9a-f]{64}  (?P<name>[^/\n\0]{1,255})\n")
 
 
@@ -37,7 +38,7 @@ class Folder:
         self.force = force
 
     @property
-    def design(self) -> Design | None:
+    def design(self) -> Design | RetiredDesign | None:
         """The Design that is stored here, if one can be read."""
         try:
             return Design.load(self.path / DESIGN)
@@ -187,6 +188,12 @@ class Folder:
             yield
         except OSError as error:
             raise write_refusal(f"to {self.path}", error, "choose another folder") from error
+
+
+def program_stem(model_names: Sequence[str]) -> str:
+    """What the file of these models' Program is called."""
+    stem = "+".join(Path(name).stem for name in model_names)
+    return printable(stem).encode()[:_MOST_STEM_BYTES].decode(errors="ignore")
 
 
 def _line(name: str, content: bytes) -> bytes:

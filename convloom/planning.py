@@ -1,13 +1,11 @@
 """`plan` chooses the hardware for some models. Its result, a `Plan`, holds that Design and each `CompiledModel`."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from amaranth.lib import wiring
-from numpy.typing import NDArray
 
 from convloom.boards.board import Board
 from convloom.boards.budgets import budget_name, find_budget
@@ -15,30 +13,33 @@ from convloom.boards.bus.bus_core import BusCore
 from convloom.boards.catalog import find_board, is_budget, is_listed
 from convloom.boards.own import given_board, stored_board
 from convloom.explaining import engine_table, layer_table, traffic_and_limit
+from convloom.hosting import HostedModel, samples_of
 from convloom.hw.config import Shape
 from convloom.hw.ports import MAX_ENGINES, MAX_MODELS
-from convloom.model import golden
 from convloom.model.errors import ConvloomError
 from convloom.model.files import FilePath
-from convloom.model.graph import Graph, Tensor
+from convloom.model.graph import Graph
+from convloom.model.text import printable
 from convloom.planner.allocation.problem import Outcome
-from convloom.planner.codegen.program import Program, offsets
-from convloom.planner.design import Design
+from convloom.planner.codegen.program import Program
+from convloom.planner.design import Design, RetiredDesign
 from convloom.planner.lowering.lower import Lowered
 from convloom.planner.mapping.schedule import Schedule
+from convloom.planner.migration import migrate
 from convloom.planner.pipeline import Compiled, backend_of, compile_graphs
 from convloom.planner.request import Request
 from convloom.planner.target.budget import Budget, Resources
-from convloom.samples import Arrays, Samples, Source, random_inputs, read_samples
-from convloom.sources import EXAMPLE, Origin, open_models
+from convloom.samples import Samples, Source
+from convloom.sources import Origin, open_models
+from convloom.stored import StoredPlan
 from convloom.summary import Summary
 
-_RANDOM_SAMPLES = 4  # for a model that is given none
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class CompiledModel:
-    """One model of a plan. It turns samples into the core's input beats, and output beats into the model's outputs."""
+class CompiledModel(HostedModel):
+    """One model of a plan."""
 
     compiled: Compiled  # shared by all the models of one Program
     number: int  # in its Program
@@ -57,73 +58,23 @@ class CompiledModel:
         return self.schedule.models[self.number]
 
     @property
-    def graph(self) -> Graph:
-        return self.lowered.graph
-
-    @property
     def program(self) -> Program:
         return self.compiled.program
 
     @property
-    def output_beats(self) -> int:
-        return self.program.models[self.number].output_beats
-
-    @property
     def predicted_cycles(self) -> int:
         return self.compiled.prediction.latencies[self.number]
-
-    def samples(self, inputs: Source | None) -> Samples:
-        """Samples and labels from a file or from arrays. With neither: the example's own, or seeded random ones."""
-        if inputs is not None:
-            return read_samples(inputs, self.graph.inputs)
-        if self.origin.path == EXAMPLE:
-            return read_samples(EXAMPLE.with_suffix(".npz"), self.graph.inputs)
-        return Samples(random_inputs(self.graph, _RANDOM_SAMPLES, seed=0))
-
-    def encode(self, *inputs: NDArray[Any]) -> NDArray[np.uint32]:
-        """Turns samples of each of the model's inputs into a row of beats a sample, after the host's first steps."""
-        lowered = self.lowered
-        host_steps = replace(self.graph, layers=lowered.scaling)
-        values = golden.run(host_steps, inputs, self.design.scale_bits)
-        rows = np.zeros((len(inputs[0]), self.program.models[self.number].input_bytes), np.int8)
-        for tensor, start in zip(lowered.inputs, offsets(lowered.inputs), strict=True):
-            rows[:, start : start + tensor.size] = values[tensor].reshape(len(rows), tensor.size)
-        return self.program.encode(rows, self.number)
-
-    def decode(self, beats: NDArray[np.uint32]) -> Arrays:
-        """Turns output beats into the tensors that the hardware computes, before the host's last steps."""
-        rows = self.program.decode(beats, self.number)
-        results = self.lowered.results
-        places = zip(results, offsets(results), strict=True)
-        return [rows[:, start : start + tensor.size].reshape(-1, *tensor.shape) for tensor, start in places]
-
-    def finish(self, beats: NDArray[np.uint32]) -> Arrays:
-        """Turns output beats into the model's outputs, with the host's last steps."""
-        host_steps = replace(self.graph, inputs=self.lowered.results, layers=self.lowered.host)
-        values = golden.run(host_steps, self.decode(beats))
-        return [values[tensor] for tensor in self.graph.outputs]
 
     def layers(self, **counters: Sequence[Sequence[int]]) -> list[Summary]:
         """What `plan` shows of each layer, and the sums of these counters, which are listed by engine and entry."""
         return layer_table(self.schedule, self.compiled.prediction, self.number, counters)
 
     def summary(self) -> Summary:
-        lowered = self.lowered
-        return {
-            "model": self.graph.name,
-            "macs": self.graph.macs,
-            "host_ops": [layer.operator for layer in (*lowered.scaling, *lowered.host)],
-            "calibration": self.origin.summary(),
-            "inputs": [_tensor_summary(tensor) for tensor in self.graph.inputs],
-            "outputs": [_tensor_summary(tensor) for tensor in self.graph.outputs],
+        return super().summary() | {
             "predicted_cycles": self.predicted_cycles,
             "predicted_interval": self.compiled.prediction.interval,
             "layers": self.layers(),
         }
-
-
-def _tensor_summary(tensor: Tensor) -> Summary:
-    return {"name": tensor.name, "type": np.dtype(tensor.dtype).name, "shape": list(tensor.shape)}
 
 
 @dataclass(frozen=True)
@@ -136,6 +87,19 @@ class Plan:
     required_mhz: float | None = None  # the clock that was asked for, which a build must meet
     outcomes: tuple[Outcome, ...] = ()  # of the search for several engines
     own_board: Board | None = None  # if the user gave one
+    stored: StoredPlan | None = None  # if the Design was migrated: what `run` and `write_flash` take in its place
+    refusal: ConvloomError | None = None  # if the models fit only the Design that this one was migrated from
+
+    def __post_init__(self) -> None:
+        if isinstance(self.design, RetiredDesign):
+            origins = tuple(model.origin for model in self.models)
+            object.__setattr__(self, "stored", StoredPlan(self.design, origins, self.own_board))
+            object.__setattr__(self, "design", _migrated(self.design, self.own_board))
+
+    def check_compiled(self) -> None:
+        """Raises the refusal that `plan` held back for the sake of `run` and `write_flash`."""
+        if self.refusal:
+            raise self.refusal
 
     @property
     def board(self) -> Board:
@@ -148,6 +112,7 @@ class Plan:
     @property
     def programs(self) -> list[Compiled]:
         """One for each model, or just one if the models are interleaved."""
+        self.check_compiled()
         return list(dict.fromkeys(model.compiled for model in self.models))
 
     @property
@@ -161,21 +126,19 @@ class Plan:
         return self.programs[0]
 
     @property
+    def program(self) -> Program:
+        return self.compiled.program
+
+    @property
     def model(self) -> CompiledModel:
         """The only model. A plan with several is refused."""
+        self.check_compiled()
         if len(self.models) > 1:
             raise ConvloomError("This plan has several models. Plan one of them for its Design: design=plan.design.")
         return self.models[0]
 
     def samples(self, inputs: Sequence[Source | None] | None) -> list[Samples]:
-        """The samples of each model, from its own entry of `inputs`."""
-        if inputs is None:
-            return [model.samples(None) for model in self.models]
-        if len(inputs) != len(self.models):
-            raise ConvloomError(
-                f"There are {len(self.models)} models and {len(inputs)} inputs. Give one for each, or none."
-            )
-        return [model.samples(source) for model, source in zip(self.models, inputs, strict=True)]
+        return samples_of(self.models, inputs)
 
     @property
     def resources(self) -> Resources:
@@ -202,7 +165,7 @@ class Plan:
         """The same plan, once its Design is stored in `folder`. A build may have changed the clock and baud rate."""
         programs = {compiled: replace(compiled, design=design) for compiled in self.programs}
         models = tuple(replace(model, compiled=programs[model.compiled]) for model in self.models)
-        return replace(self, design=design, models=models, folder=folder)
+        return replace(self, design=design, models=models, folder=folder, stored=None)
 
     def summary(self) -> Summary:
         """What `--json` prints. Cycles at the top are for one input to each model."""
@@ -235,7 +198,7 @@ def plan(
     *models: FilePath | Graph,
     board: FilePath | Board | None = None,
     budget: str | None = None,
-    design: FilePath | Design | None = None,
+    design: FilePath | Design | RetiredDesign | None = None,
     objective: str | None = None,
     engines: int | None = None,
     ctc_interval: float | None = None,
@@ -256,6 +219,7 @@ def plan(
     `min_snr` dB of signal to noise is refused.
     A `budget`, such as "multipliers=90,ram=200", stands in for a board.
     `board` may be the user's own, as a Board or its file. Give that with `design` too, to build or load it again.
+    A `design` of an earlier format is migrated, but `run` and `write_flash` keep to what its folder holds.
     """
     named_board = None if board is None else given_board(board)
     own_board = named_board if named_board and not is_listed(named_board) else None
@@ -270,9 +234,14 @@ def plan(
         raise ConvloomError(f"At most {MAX_MODELS} models can be interleaved, not {len(models)}. Give fewer.")
 
     folder = None
-    if design is not None and not isinstance(design, Design):
+    if design is not None and not isinstance(design, Design | RetiredDesign):
         folder = Path(design) if Path(design).is_dir() else Path(design).parent
         design = Design.load(Path(design))
+    retired = None
+    if isinstance(design, RetiredDesign):
+        retired = design
+        design = _migrated(retired, own_board)
+        folder = None
     target: Request | Design
     if design is None:
         request = _request(named_board, budget, scale_bits, clock_mhz, memory_mhz)
@@ -284,7 +253,13 @@ def plan(
             target = replace(design, objective=objective, strategies=())
 
     origins = open_models(models, calibrate, min_snr)
-    programs, outcomes = compile_graphs([origin.graph for origin in origins], target, interleave=interleave)
+    stored = StoredPlan(retired, tuple(origins), own_board) if retired else None
+    try:
+        programs, outcomes = compile_graphs([origin.graph for origin in origins], target, interleave=interleave)
+    except ConvloomError as refusal:
+        if design and stored and stored.is_complete():
+            return Plan(design, (), own_board=own_board, stored=stored, refusal=refusal)
+        raise
     design = design or programs[0].design
     if own_board:
         design = replace(design, chip=own_board.chip)
@@ -295,7 +270,33 @@ def plan(
         required_mhz=clock_mhz,
         outcomes=outcomes,
         own_board=own_board,
+        stored=stored,
     )
+
+
+def plan_for_bitstream(
+    *models: FilePath, design: FilePath, board: FilePath | None, calibrate: Source | None, min_snr: float | None
+) -> Plan | StoredPlan:
+    """What `run` and `write_flash` need, and no more: a Design of an earlier format is not migrated."""
+    loaded = Design.load(Path(design))
+    if isinstance(loaded, Design):
+        return plan(*models, design=design, board=board, interleave=True, calibrate=calibrate, min_snr=min_snr)
+    own_board = None if board is None else given_board(board)
+    _check_one_target(board=bool(own_board and is_listed(own_board)), budget=False, design=True)
+    _budget(loaded, own_board)  # refuses a board that is not this Design's
+    return StoredPlan(loaded, tuple(open_models(models, calibrate, min_snr)), own_board)
+
+
+def _migrated(retired: RetiredDesign, own_board: Board | None) -> Design:
+    design = migrate(retired, _budget(retired, own_board))
+    _log.warning(
+        printable(
+            f"Design {retired.id:08x} in {retired.folder} has format {retired.format}, and is migrated to Design "
+            f"{design.id:08x}, which needs a new bitstream. The folder stays as it is, and `run` and `flash` still "
+            "use its bitstream and Programs."
+        )
+    )
+    return design
 
 
 def _compiled_models(
@@ -330,7 +331,7 @@ def _request(
     )
 
 
-def _budget(design: Design, own_board: Board | None) -> Budget:
+def _budget(design: Design | RetiredDesign, own_board: Board | None) -> Budget:
     """The resources that a Design was planned within."""
     if is_budget(design.board) and not own_board:
         return find_budget(design.board)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from convloom.hosting import HostedModel
 from convloom.model.errors import ConvloomError
 from convloom.planning import CompiledModel, Plan
 from convloom.samples import Arrays
+from convloom.stored import StoredPlan
 from convloom.summary import Summary
 
 
@@ -17,8 +19,8 @@ from convloom.summary import Summary
 class Results:
     """The outputs of one model, for all its samples."""
 
-    plan: Plan
-    model: CompiledModel
+    plan: Plan | StoredPlan
+    model: HostedModel
     all_outputs: Arrays  # in the model's order, types and layouts, after the host's steps
     labels: NDArray[np.int64] | None
 

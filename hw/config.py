@@ -125,7 +125,6 @@ class EngineConfig:
     soft_multipliers: int = 0  # of the array's multipliers, those made of LUTs
     hard_scales: bool = False  # each requantizer has four hard multipliers, not two
     in_core: PlaceInCore = PlaceInCore()
-    pins_constants: bool = False  # off chip, a Program can also put weights and scales in their buffers, to stay
     port_bytes: int = BEAT_BYTES  # in a beat of the port to off-chip memory
 
     # The buffers that this kind of engine cannot do without. Any other may have a depth of 0.
@@ -143,8 +142,6 @@ class EngineConfig:
         multipliers = self.shape.array_multipliers
         if not 0 <= self.soft_multipliers <= multipliers:
             raise ValueError(f"soft_multipliers must be from 0 to {multipliers}, not {self.soft_multipliers}")
-        if self.pins_constants and not self.off_chip:
-            raise ValueError("pins_constants is only for an engine with off-chip memory")
         if self.off_chip and self.residual_depth:
             raise ValueError("The DMA and a fused ADD cannot both take turns from the reader")
 

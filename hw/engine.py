@@ -203,7 +203,7 @@ class Engine(wiring.Component):
             Into.WEIGHTS: (datapath.weight_read, datapath.weight_address, datapath.weights),
             Into.SCALES: (datapath.scale_read, datapath.scale_address, datapath.scales),
         }
-        if dma is not None and config.pins_constants:
+        if dma is not None:
             m.d.comb += dma.delivery.eq(delivery)
         for into, tiling in buffers(config).items():
             if into is Into.MAPS:

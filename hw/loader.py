@@ -52,10 +52,8 @@ Delivery = data.StructLayout(
 
 def loaded(config: EngineConfig) -> dict[Into, Tiling]:
     """The buffers that a Program fills. With off-chip memory, all else goes there."""
-    if config.pins_constants:
-        return {Into.TABLE: config.table, Into.WEIGHTS: config.weights, Into.SCALES: config.scales}
     if config.off_chip:
-        return {Into.TABLE: config.table}
+        return {Into.TABLE: config.table, Into.WEIGHTS: config.weights, Into.SCALES: config.scales}
     return {into: tiling for into, tiling in buffers(config).items() if into is not Into.MAPS}
 
 

@@ -3,9 +3,10 @@
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import singledispatch
 from pathlib import Path
+from typing import Any
 
 from convloom.hw.compact.config import CompactConfig
 from convloom.hw.config import WIDE_WEIGHT_BITS, EngineConfig, as_one_core
@@ -20,8 +21,10 @@ from convloom.planner.mapping.assignment import Strategy
 from convloom.planner.mapping.schedule import Requirements
 from convloom.planner.target.sdram import X16, MemoryTiming, Sdram
 
-FORMAT = 1
+FORMAT = 2
+COMPACT_FORMAT = 1  # that engine has not changed, so its bitstreams still take new Programs
 FILE_NAME = "design.json"
+_MOST_ROWS = 2**16  # far more than any chip holds
 _UNITS = {
     "map_words": "words of the map buffer",
     "weight_words": "words of the weight buffer",
@@ -90,10 +93,13 @@ class Design:
         return MemoryTiming(self.clock_mhz, self.memory_mhz, self.sdram.banks) if self.memory_mhz else None
 
     @property
+    def format(self) -> int:
+        return COMPACT_FORMAT if self.compact else FORMAT
+
+    @property
     def id(self) -> int:
         """What the hardware answers to. It changes with anything that changes a Program's meaning."""
-        engines = design_schema.ENGINES.write(self.engines)
-        return zlib.crc32(json.dumps([FORMAT, *engines], sort_keys=True).encode())
+        return _id_of(self.format, design_schema.ENGINES.write(self.engines))
 
     def limits(self, engine: int) -> Requirements:
         """The most that a Program may ask of an engine."""
@@ -115,24 +121,29 @@ class Design:
             raise ExceedsLimits(name, exceeded)
 
     def to_json(self) -> str:
-        stored = {"format": FORMAT, "id": self.id}
+        stored = {"format": self.format, "id": self.id}
         stored |= design_schema.Record(Design, design_schema.DESIGN_KEYS).write(self)
         limits = [design_schema.LIMITS.write(self.limits(engine)) for engine in range(len(self.engines))]
         return json.dumps({**stored, "limits": limits}, indent=2)
 
     @classmethod
-    def load(cls, path: str | Path) -> "Design":
+    def load(cls, path: str | Path) -> "Design | RetiredDesign":
         """Reads `design.json`, or the folder that holds it."""
         path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
         advice = "Give a folder that `convloom verilog` or `convloom build` wrote."
         try:
             stored = json.loads(read_within(path, DESIGN_BYTES))
-            if design_schema.Number(1, 2**32, float).read(stored["format"], "format") != FORMAT:
+            version = design_schema.Number(1, 2**32, float).read(stored["format"], "format")
+            if version not in range(1, FORMAT + 1):
                 raise ConvloomError(
-                    f"{path} has format {stored['format']}, and this convloom reads {FORMAT}. Upgrade convloom."
+                    f"{path} has format {stored['format']}, and this convloom reads up to {FORMAT}. Upgrade convloom."
                 )
-            design = cls(**design_schema.read_keys(design_schema.DESIGN_KEYS, stored))
-            design._check_consistent(stored["id"])
+            design: Design | RetiredDesign
+            if version == FORMAT or any(map(design_schema.is_compact, stored["engines"])):
+                design = cls(**design_schema.read_keys(design_schema.DESIGN_KEYS, stored))
+            else:
+                design = RetiredDesign.of(stored, path.parent)
+            _check_consistent(design, stored)
         except OSError as error:
             raise ConvloomError(f"Cannot read the Design {path}: {error.strerror}. {advice}") from error
         except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
@@ -140,20 +151,79 @@ class Design:
             raise ConvloomError(f"{path} is not a Design, or is damaged ({reason}). {advice}") from error
         return design
 
-    def _check_consistent(self, stored_id: int) -> None:
-        numbers = set(range(len(self.engines)))
-        for strategy in self.strategies:
-            same_length = len(strategy.engines) == len(strategy.stages)
-            if not (same_length and numbers.issuperset(strategy.engines + strategy.stages)):
-                raise ValueError("a strategy does not match its engines")
-        if self.engines[0].off_chip != (self.memory is not None):
-            raise ValueError("its memory does not match its engines")
-        if self.id != stored_id:
-            raise ValueError("its id does not match its engines")
-        if self.memory_bytes > self.sdram.bytes:
-            raise ValueError("its memory_bytes are more than its SDRAM has")
-        if self.objective not in ("latency", "throughput"):
-            raise ValueError("its objective is neither latency nor throughput")
+
+@dataclass(frozen=True)
+class RetiredDesign:
+    """A stored Design of hardware that is no longer generated. Its bitstream runs only the Programs beside it.
+
+    Its engines stay as the file has them, since today's classes may not take their values. `migration` converts them.
+    """
+
+    stored: dict[str, Any] = field(hash=False, repr=False)  # all of the file
+    folder: Path = field(compare=False)
+    board: str
+    clock_mhz: float
+    baud: int | None
+    memory_mhz: float | None
+    memory_bytes: int
+    objective: str
+    strategies: tuple[Strategy, ...]
+    chip: str | None
+    sdram: Sdram
+
+    flash_address = 0  # only a compact engine reads the flash
+
+    @classmethod
+    def of(cls, stored: dict[str, Any], folder: Path) -> "RetiredDesign":
+        if not stored["engines"] or len(stored["limits"]) != len(stored["engines"]):
+            raise ValueError("its limits do not match its engines")
+        for limits in stored["limits"]:
+            design_schema.Number(0, _MOST_ROWS).read(limits["rows"], "limit of rows")
+        keys = [key for key in design_schema.DESIGN_KEYS if key.name != "engines"]
+        return cls(stored, folder, **design_schema.read_keys(keys, stored))
+
+    @property
+    def engines(self) -> list[dict[str, Any]]:
+        return list(self.stored["engines"])
+
+    @property
+    def scale_bits(self) -> int:
+        return int(self.engines[0]["scale_bits"])
+
+    @property
+    def word_bytes(self) -> int:
+        return int(self.engines[0]["shape"]["m"])
+
+    @property
+    def format(self) -> int:
+        return int(self.stored["format"])
+
+    @property
+    def id(self) -> int:
+        return _id_of(self.format, self.engines)
+
+    def to_json(self) -> str:
+        return json.dumps(self.stored, indent=2)
+
+
+def _id_of(version: int, stored_engines: Sequence[dict[str, Any]]) -> int:
+    return zlib.crc32(json.dumps([version, *stored_engines], sort_keys=True).encode())
+
+
+def _check_consistent(design: Design | RetiredDesign, stored: dict[str, Any]) -> None:
+    numbers = set(range(len(design.engines)))
+    for strategy in design.strategies:
+        same_length = len(strategy.engines) == len(strategy.stages)
+        if not (same_length and numbers.issuperset(strategy.engines + strategy.stages)):
+            raise ValueError("a strategy does not match its engines")
+    if stored["engines"][0]["off_chip"] != (design.memory_mhz is not None):
+        raise ValueError("its memory does not match its engines")
+    if (design.format, design.id) != (stored["format"], stored["id"]):
+        raise ValueError("its id does not match its format and engines")
+    if design.memory_bytes > design.sdram.bytes:
+        raise ValueError("its memory_bytes are more than its SDRAM has")
+    if design.objective not in ("latency", "throughput"):
+        raise ValueError("its objective is neither latency nor throughput")
 
 
 @singledispatch

@@ -1,7 +1,8 @@
 """The keys of `design.json`. They are written out here, so that the code's own names are free to change.
 
 To add a field, give it a default that means what Designs meant without it, and a `Key` with `optional=True`. While it
-has that default it is left out of the file and of the id, so stored Designs keep theirs.
+has that default it is left out of the file and of the id, so stored Designs keep theirs. If it cannot have
+such a default, raise `FORMAT` in `design`, and give it its migrated value in `migration`.
 """
 
 from collections.abc import Callable, Sequence
@@ -137,7 +138,6 @@ _ENGINE_KEYS = (
     Key("soft", field="soft_multipliers"),
     Key("hard_scales"),
     Key("seat", _PLACE_IN_CORE, field="in_core"),
-    Key("pins_constants", optional=True),
     Key("port_bytes", optional=True),
 )
 FULL_ENGINE = Record(EngineConfig, (Key("shape", Record(Shape, _SHAPE_KEYS)), *_ENGINE_KEYS))
@@ -146,15 +146,17 @@ COMPACT_ENGINE = Record(
 )
 
 
-class _AnyEngine:
-    """A compact engine is known by its `flash_address`."""
+def is_compact(stored_engine: Any) -> bool:
+    return "flash_address" in stored_engine
 
+
+class _AnyEngine:
     def write(self, config: EngineConfig) -> dict[str, Any]:
         record = COMPACT_ENGINE if isinstance(config, CompactConfig) else FULL_ENGINE
         return record.write(config)
 
     def read(self, stored: Any, name: str) -> EngineConfig:
-        record = COMPACT_ENGINE if "flash_address" in stored else FULL_ENGINE
+        record = COMPACT_ENGINE if is_compact(stored) else FULL_ENGINE
         return record.read(stored, "engine")
 
 

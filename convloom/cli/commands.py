@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial, wraps
 from inspect import Parameter, Signature, signature
 from io import TextIOWrapper
@@ -18,7 +19,7 @@ import typer
 import convloom
 from convloom.cli import options, render
 from convloom.cli.stopping import unwinding_on_signals
-from convloom.cli.terminal import progress_on_stderr
+from convloom.cli.terminal import notices_on_stderr, progress_on_stderr
 from convloom.model.errors import ConvloomError
 from convloom.model.files import NO_ROOM, write_refusal
 from convloom.model.text import printable, printable_lines
@@ -26,6 +27,7 @@ from convloom.summary import Summary
 
 if TYPE_CHECKING:
     from convloom.results import Results
+    from convloom.stored import StoredPlan
 
 Planner: TypeAlias = "partial[convloom.Plan]"  # plans when it is called, with the options that the user gave
 Result = TypeVar("Result", bound="Results")
@@ -39,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may hold what its encoding lacks
     try:
-        with unwinding_on_signals():
+        with unwinding_on_signals(), notices_on_stderr():
             app(arguments, prog_name="convloom")
     except (ConvloomError, OSError) as error:
         _fail(error)
@@ -68,8 +70,21 @@ def _root(
 
 
 def _plan(*models: Path, **steering: Any) -> "convloom.Plan":
-    with progress_on_stderr("Quantizing and planning" if steering["calibrate"] else "Planning"):
-        return convloom.plan(*models, **steering)
+    with _planning_shown(steering["calibrate"]):
+        planned = convloom.plan(*models, **steering)
+    planned.check_compiled()
+    return planned
+
+
+def _plan_for_bitstream(models: Sequence[Path] | None, **steering: Any) -> "convloom.Plan | StoredPlan":
+    from convloom.planning import plan_for_bitstream  # this imports numpy
+
+    with _planning_shown(steering["calibrate"]):
+        return plan_for_bitstream(*(models or []), **steering)
+
+
+def _planning_shown(calibrate: Path | None) -> AbstractContextManager[object]:
+    return progress_on_stderr("Quantizing and planning" if calibrate else "Planning")
 
 
 def _steering(
@@ -221,7 +236,7 @@ def flash(
     as_json: options.Json = False,
 ) -> None:
     """Store the bitstream and a Program in the board's flash, and check them. Several models share the Program."""
-    planned = _plan(*(models or []), design=design, board=board, interleave=True, calibrate=calibrate, min_snr=min_snr)
+    planned = _plan_for_bitstream(models, design=design, board=board, calibrate=calibrate, min_snr=min_snr)
     with progress_on_stderr() as progress:
         flashed = convloom.write_flash(planned, program_only=program_only, progress=progress)
     _show(flashed.summary(), render.flash, as_json)
@@ -242,7 +257,7 @@ def run(
 ) -> None:
     """Run a model on a board. Several models run interleaved."""
     _check_apart(output, inputs, calibrate)
-    planned = _plan(*(models or []), design=design, board=board, interleave=True, calibrate=calibrate, min_snr=min_snr)
+    planned = _plan_for_bitstream(models, design=design, board=board, calibrate=calibrate, min_snr=min_snr)
     run_on_board = partial(convloom.run_interleaved, planned, port, inputs, load=load)
     _, summary = _infer(planned, output, run_on_board)
     _show(summary, render.board_run, as_json)
@@ -289,7 +304,7 @@ def _check_exact(summary: Summary) -> None:
 
 
 def _infer(
-    planned: "convloom.Plan", outputs: Sequence[Path] | None, infer: Callable[..., list[Result]]
+    planned: "convloom.Plan | StoredPlan", outputs: Sequence[Path] | None, infer: Callable[..., list[Result]]
 ) -> tuple[list[Result], Summary]:
     """Calls `infer`, which simulates or runs the plan, and saves each model's results. The paths are checked first."""
     from convloom.results import joint_summary  # these import numpy

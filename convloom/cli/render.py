@@ -124,7 +124,8 @@ def _engines(summary: Summary) -> None:
             _line(model["calibration"]["text"])
     memory = f", with the SDRAM at {summary['memory_mhz']:g} MHz" if summary["memory_mhz"] else ""
     _line(f"Design {summary['design_id']:08x} for {summary['board']}, {summary['scale_bits']}-bit scales{memory}\n")
-    _table(tables.engines(summary))
+    if summary["predicted_cycles"] is not None:  # a Design of an earlier format has no predictions
+        _table(tables.engines(summary))
 
 
 def _traffic(model: Summary, summary: Summary) -> None:

@@ -1,5 +1,6 @@
 """Consoles that print text as it is, and progress on standard error."""
 
+import logging
 import re
 import sys
 import time
@@ -18,6 +19,24 @@ _LOG_SECONDS = 20  # between the lines of a log that differ only in their number
 def plain_console(file: TextIO | None = None) -> Console:
     """A console that reads no text as markup, since names come from models and paths."""
     return Console(file=file, markup=False, emoji=False, highlight=False)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Standard error is looked up each time, since a spinner replaces it.
+        print(record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def notices_on_stderr() -> Iterator[None]:
+    """Shows what the API logs, however else logging is set up."""
+    logger = logging.getLogger("convloom")
+    handler = _Notices()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 @contextmanager

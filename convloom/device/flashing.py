@@ -1,6 +1,7 @@
 """Stores a Design's bitstream and a Program in a board's flash, so that it starts by itself."""
 
 import json
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +12,20 @@ from convloom.device.flash_backup import Backup, save_backup
 from convloom.device.openfpgaloader import Loader
 from convloom.folder import BITSTREAM, RECORD, Folder
 from convloom.model.errors import ConvloomError
-from convloom.planner.pipeline import Compiled
+from convloom.planner.codegen.program import Program
+from convloom.planner.design import Design, RetiredDesign
 from convloom.planning import Plan
+from convloom.stored import StoredPlan
 from convloom.summary import Summary
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Flashed:
     """What `write_flash` wrote, and the copy of what was there before."""
 
-    plan: Plan
+    plan: Plan | StoredPlan
     regions: tuple[Region, ...]
     backup: Backup
 
@@ -36,27 +41,33 @@ class Flashed:
         return self.plan.summary() | {"regions": regions, "backup": backup}
 
 
-def flash_image(compiled: Compiled) -> FlashImage:
+def flash_image(program: Program, design: Design | RetiredDesign) -> FlashImage:
     """All that the flash holds for one Program. Building, writing and running take it from here alone."""
-    program = compiled.program
     weights = []
     if program.flash.size:
-        weights.append(Region("the weights", compiled.design.flash_address, program.flash.tobytes()))
+        weights.append(Region("the weights", design.flash_address, program.flash.tobytes()))
     return FlashImage(program.beats, weights)
 
 
 def write_flash(
-    plan: Plan, *, program_only: bool = False, progress: Callable[[str], None] = lambda stage: None
+    plan: Plan | StoredPlan, *, program_only: bool = False, progress: Callable[[str], None] = lambda stage: None
 ) -> Flashed:
     """Writes the bitstream in the Design's folder and the plan's Program, and reads each back.
 
     First it saves all that it will erase: in that folder, or in the current one if the plan has none.
     With `program_only` the flash keeps its bitstream: one that was written before, or your own.
     """
+    if isinstance(plan, Plan):
+        plan = plan.stored or plan
     board = plan.board
-    image = flash_image(plan.compiled)
+    image = flash_image(plan.program, plan.design)
     regions = image.regions(board, b"" if program_only else _bitstream(plan))
     loader = Loader(board)
+    if isinstance(plan, StoredPlan):
+        _log.warning(
+            f"This Design has format {plan.design.format}, so the flash gets the Program that its folder holds, "
+            "without any later change to the model. `convloom run` checks that the two still agree."
+        )
 
     progress("Saving what the flash holds")
     folder = plan.folder or Path()
@@ -109,7 +120,7 @@ def _check_chip_size(board: Board, chip_bytes: int | None, needed_bytes: int) ->
         )
 
 
-def _bitstream(plan: Plan) -> bytes:
+def _bitstream(plan: Plan | StoredPlan) -> bytes:
     """The one in the Design's folder, which must have been built to start from the flash."""
     built = Folder(plan.folder).ours() if plan.folder else {}
     if BITSTREAM not in built or not json.loads(built.get(RECORD, b"{}")).get("flash"):

@@ -18,10 +18,9 @@ from convloom.boards.toolchain.eviction import holds
 from convloom.boards.toolchain.verilog import SOURCES, to_verilog
 from convloom.device.flashing import flash_image
 from convloom.export.bus_files import bus_files
-from convloom.folder import BITSTREAM, BUILT, DESIGN, LOG, RECORD, REPORT, VERILOG, Folder
+from convloom.folder import BITSTREAM, BUILT, DESIGN, LOG, RECORD, REPORT, VERILOG, Folder, program_stem
 from convloom.model.errors import ConvloomError
 from convloom.model.files import FilePath
-from convloom.model.text import printable
 from convloom.planner.design import Design
 from convloom.planner.pipeline import Compiled
 from convloom.planning import Plan
@@ -30,7 +29,6 @@ from convloom.summary import Summary
 TOP = Path(VERILOG).stem
 NAME = "convloom"
 _MOST_SEEDS = 1000
-_MOST_STEM_BYTES = 200  # of a file's name, which any file system takes
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,7 @@ def write_verilog(
     top = f"{name}_{bus or 'core'}"
     verilog_name = f"{top}.v"
     portable = portable or bool(bus) or is_budget(plan.design.board)
-    target = Folder(folder, force=force)
+    target = _target(plan, folder, force)
     design = _design_to_store(plan, target)
 
     files = _program_files(plan) | _design_file(design)
@@ -144,17 +142,17 @@ def build(
     `seeds`: that many placements are then routed side by side, and the fastest is kept.
     With `flash` it gains the hardware that starts on a stored Program; `write_flash` stores both.
     """
-    target = Folder(folder, force=force)
+    target = _target(plan, folder, force)
     design = plan.design
     board = plan.board
     _check_seeds(seeds)
     clock_mhz = _choose_clock(plan, board, clock_mhz, seeds)
-    baud = _choose_baud(design, board, baud)
+    baud = _choose_baud(plan, board, baud)
     flash = _choose_flash(plan, board, flash)
 
     source = _source(plan, target)
     earlier_files = source.ours() if source else {}
-    earlier = _earlier_settings(design, earlier_files)
+    earlier = _earlier_settings(design, Folder(plan.stored.folder).ours() if plan.stored else earlier_files)
     settings = _Settings(clock_mhz, baud, portable=portable or earlier.portable, flash=flash or earlier.flash)
     may_keep = settings == earlier and not seeds and not plan.own_board  # the pins of a user's board may have changed
 
@@ -180,6 +178,17 @@ def build(
     return Built(written.plan, written.files, target.path / BITSTREAM, **record, changed_files=written.changed_files)
 
 
+def _target(plan: Plan, folder: FilePath, force: bool) -> Folder:
+    """The folder to write to. No `force` gives up the one that was migrated, whose files cannot be made again."""
+    target = Folder(folder, force=force)
+    if plan.stored and target.design == plan.stored.design:
+        raise ConvloomError(
+            f"{target.path} holds the Design of format {plan.stored.design.format}, whose bitstream and Programs "
+            f"cannot be made again, so it stays as it is. Give another folder, as in -o {plan.stored.new_folder}."
+        )
+    return target
+
+
 def _check_seeds(seeds: int | None) -> None:
     if seeds is not None and not (isinstance(seeds, int) and 1 <= seeds <= _MOST_SEEDS):
         raise ConvloomError(f"--seeds must be a whole number from 1 to {_MOST_SEEDS}, not {seeds}.")
@@ -194,9 +203,9 @@ def _choose_clock(plan: Plan, board: Board, clock_mhz: float | None, seeds: int 
     return clock_mhz
 
 
-def _choose_baud(design: Design, board: Board, baud: int | None) -> int:
+def _choose_baud(plan: Plan, board: Board, baud: int | None) -> int:
     if baud is None:
-        baud = design.baud or board.baud or DEFAULT_BAUD
+        baud = (plan.stored or plan).design.baud or board.baud or DEFAULT_BAUD
     check_baud(baud)
     return baud
 
@@ -207,7 +216,7 @@ def _choose_flash(plan: Plan, board: Board, flash: bool) -> bool:
     if not (flash or plan.design.flash_address or starts_only_from_flash):
         return False
     for compiled in plan.programs:
-        flash_image(compiled).regions(board)  # what does not fit is refused before the long wait
+        flash_image(compiled.program, plan.design).regions(board)  # what does not fit is refused before the long wait
     return True
 
 
@@ -264,7 +273,7 @@ def _design_to_store(plan: Plan, target: Folder) -> Design:
     """The plan's Design, unless the same hardware is built in `target` already and nothing asks for another clock."""
     stored = target.design
     has_own_clock = _is_built(plan.design) or plan.required_mhz
-    if stored and _is_built(stored) and not has_own_clock and _same_hardware(stored, plan.design):
+    if isinstance(stored, Design) and _is_built(stored) and not has_own_clock and _same_hardware(stored, plan.design):
         return stored
     return plan.design
 
@@ -286,8 +295,7 @@ def _programs_by_file_name(plan: Plan) -> dict[str, Compiled]:
     """Names each Program's file after its models, with a number where two would share a name."""
     programs: dict[str, Compiled] = {}
     for number, compiled in enumerate(plan.programs, 1):
-        stem = "+".join(Path(model.graph.name).stem for model in compiled.schedule.models)
-        stem = printable(stem).encode()[:_MOST_STEM_BYTES].decode(errors="ignore")
+        stem = program_stem([model.graph.name for model in compiled.schedule.models])
         while f"{stem}.program" in programs:
             stem += f"-{number}"
         programs[f"{stem}.program"] = compiled

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from convloom.hosting import HostedModel
 from convloom.model.graph import Tensor
 from convloom.planner.ir import FeatureMap, Kernel, Load
 from convloom.planner.mapping.ports import Packing
 from convloom.planner.mapping.schedule import Row, Schedule
 from convloom.planner.mapping.tiles import Tiled
-from convloom.planning import CompiledModel
 
 RowWrites = tuple[Row, NDArray[np.void]]  # a row of the layer table, and its part of the trace
 
@@ -55,7 +55,7 @@ def compare(layer: str, hardware: NDArray[np.int8], expected: NDArray[np.int8], 
 
 
 def check_results(
-    model: CompiledModel, beats: NDArray[np.uint32], tensors: dict[Tensor, NDArray[np.int8]], first_sample: int
+    model: HostedModel, beats: NDArray[np.uint32], tensors: dict[Tensor, NDArray[np.int8]], first_sample: int
 ) -> Iterator[Mismatch]:
     """Compares the answers before the host's steps, since softmax hides errors in all but the largest values."""
     results = model.lowered.results

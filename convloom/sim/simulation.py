@@ -31,6 +31,8 @@ from convloom.summary import Summary
 class Simulation(Results):
     """What the simulated core did with one model's samples."""
 
+    plan: Plan
+    model: CompiledModel
     cycles: int  # from the first input beat to the last output beat, with no other task in flight
     interval: int  # between results
     layers: list[Summary]  # with the counters' cycles and reads

@@ -45,7 +45,7 @@ class Dma(wiring.Component):
         keep_off: a fused ADD will do that in the next cycle, so the DMA may not.
         reading, address: a read of the map buffer, in the gap that this leaves.
         word: what was read. It must follow by `read_latency`.
-        delivery: the Program's words, where the engine pins constants. Its weights and scales go to their ports too.
+        delivery: the Program's words. Its weights and scales go to their ports too.
     """
 
     latency = LATENCY
@@ -81,7 +81,7 @@ class Dma(wiring.Component):
                 "reading": Out(1),
                 "address": Out(config.address_bits),
                 "word": In(config.maps.width),
-                **({"delivery": In(Delivery)} if config.pins_constants else {}),
+                "delivery": In(Delivery),
             }
         )
 

@@ -72,7 +72,7 @@ def plan_off_chip(models: Models, engines: Sequence[EngineConfig], strategy: Str
 def _may_pin(plan: SpillingPlan) -> bool:
     config = plan.engines[0]
     weights = sum(weight_words(kernel, config.shape) for kernel in plan.kernels(0))
-    return all(engine.pins_constants for engine in plan.engines) and config.weights.depth >= _WORTH_PINNING * weights
+    return config.weights.depth >= _WORTH_PINNING * weights
 
 
 def _rewritten(assigned: Sequence[AssignedOp], engines: Sequence[EngineConfig]) -> Iterator[AssignedOp]:

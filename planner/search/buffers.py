@@ -98,11 +98,7 @@ def least_off_chip(
     engines = []
     for shape, needed in zip(shapes, needs, strict=True):
         least = replace(needed, map_words=1, weight_words=weight_words, scale_words=1, index_bits=0)
-        engines.append(
-            replace(
-                sized(shape, least, budget, scale_bits), table_depth=_PAGED_TABLE, off_chip=True, pins_constants=True
-            )
-        )
+        engines.append(replace(sized(shape, least, budget, scale_bits), table_depth=_PAGED_TABLE, off_chip=True))
     return _with_soft_multipliers(list(_with_hard_scales(as_one_core(engines), budget)), budget)
 
 

@@ -46,7 +46,7 @@ def test_a_new_field_leaves_the_stored_form_alone_while_it_has_its_default():
 
 
 def test_an_engine_with_an_unknown_key_is_refused(tmp_path):
-    stored = json.loads((TESTS / "formats/design1-program1/design.json").read_text())
+    stored = json.loads((TESTS / "formats/design2-program1/design.json").read_text())
     stored["engines"][0]["wings"] = 8
     (tmp_path / "design.json").write_text(json.dumps(stored))
     with pytest.raises(ConvloomError, match="unknown key wings"):

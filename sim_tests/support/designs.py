@@ -35,7 +35,7 @@ def off_chip(x, m, c, q, memory_mhz, **changes):
 # The engine's clock may change without another compilation.
 OFF_CHIP = {
     "1,4,2,4": off_chip(1, 4, 2, 4, 100.0, lookup_depth=256),
-    "2,16,4,2": off_chip(2, 16, 4, 2, 50.0, table_depth=256, lookup_depth=512, pins_constants=True),
+    "2,16,4,2": off_chip(2, 16, 4, 2, 50.0, table_depth=256, lookup_depth=512),
 }
 
 

@@ -33,8 +33,8 @@ PINNING = {"pinned weights", "partly pinned weights", "pinned scales", "partly p
 def test_the_cases_reach_every_path(design, rng):
     reached = {path for name in NAMES for path in paths(plan_on(design, network(name, rng)).model)}
     (config,) = design.engines
-    expected = PATHS | PINNING if config.pins_constants else PATHS
-    assert reached == (expected - {"fused pool"} if config.shape.x % 2 else expected)
+    out_of_reach = {"fused pool", "partly pinned scales"} if config.shape.x == 1 else set()
+    assert reached == (PATHS | PINNING) - out_of_reach
 
 
 @pytest.mark.quick_cases(one_in=3)

@@ -56,7 +56,7 @@ def follow(advice):
 
 def add_weights(monkeypatch, address, size):
     weights = [Region("the weights", address, bytes(size))]
-    monkeypatch.setattr(flashing, "flash_image", lambda compiled: FlashImage(compiled.program.beats, weights))
+    monkeypatch.setattr(flashing, "flash_image", lambda program, design: FlashImage(program.beats, weights))
 
 
 @pytest.mark.parametrize("options", [[], ["--program-only"]], ids=str)

@@ -89,7 +89,7 @@ def test_a_board_serves_the_stored_model_and_any_other(folder, files, tmp_path):
 
 @pytest.mark.heavy
 def test_no_damage_to_the_flash_changes_an_answer(rng, tmp_path):
-    record = flashing.flash_image(planned(0).compiled).record
+    record = flashing.flash_image(planned(0).program, planned(0).design).record
     places = [5, 9, 15, rng.integers(16, len(record)), len(record) - 1]
     flipped = [record[:place] + bytes([record[place] ^ 1]) + record[place + 1 :] for place in places]
     for damaged in (b"", record[:200], *flipped):
@@ -147,8 +147,8 @@ def test_regions_may_fill_the_flash():
 
 @pytest.mark.heavy
 def test_a_program_is_never_left_beside_data_that_is_not_its_own(folder, files, tmp_path, monkeypatch):
-    def with_weights(compiled):
-        return FlashImage(compiled.program.beats, [Region("the weights", 2 * START, compiled.program.to_bytes())])
+    def with_weights(program, design):
+        return FlashImage(program.beats, [Region("the weights", 2 * START, program.to_bytes())])
 
     for module in (flashing, running):
         monkeypatch.setattr(module, "flash_image", with_weights)
@@ -199,7 +199,9 @@ def test_the_example_starts_alone_in_a_users_logic(tmp_path):
         lambda: example["Scorer"](plan, X[0], 25e6), Path(__file__).with_name("scorer_bench.cpp"), key=key
     )
     for number in range(2):
-        flash = save(tmp_path / "flash", flashing.flash_image(planned(number).compiled).contents(BOARD))
+        flash = save(
+            tmp_path / "flash", flashing.flash_image(planned(number).program, planned(number).design).contents(BOARD)
+        )
         scores = int(subprocess.check_output([bench, flash, "50000"]))
         assert scores.to_bytes(4, "little") == run_micro(model(number), X[:1])[0].tobytes()
     assert "USRMCLK" in prepare(example["Top"](plan, X[0]), BOARD.platform(portable=True), BOARD.family)[0]
@@ -210,7 +212,7 @@ def test_a_stored_program_fills_the_sdram_or_gives_way(rng, tmp_path):
     models = [Network(rng, (60,)).dense(200).dense(4).to_bytes() for _ in range(2)]
     plans = [plan_on(OFF_CHIP["1,4,2,4"], model) for model in models]
     x = rng.integers(-128, 128, (2, 60), np.int8)
-    flash = save(tmp_path / "flash", flashing.flash_image(plans[0].compiled).contents(BOARD))
+    flash = save(tmp_path / "flash", flashing.flash_image(plans[0].program, plans[0].design).contents(BOARD))
     with virtual_board(plans[0].core, plans[0].core_key, flash=flash, program_address=START) as port:
         for number in (0, 1, 0):
             run = convloom.run(plans[number], port, x)

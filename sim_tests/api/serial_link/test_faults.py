@@ -25,7 +25,7 @@ from support.networks.micro import run_micro
 
 @pytest.fixture
 def flash(tmp_path):
-    return save(tmp_path / "flash", flash_image(planned(0).compiled).contents(BOARD))
+    return save(tmp_path / "flash", flash_image(planned(0).program, planned(0).design).contents(BOARD))
 
 
 @pytest.mark.heavy
@@ -132,7 +132,7 @@ def test_time_in_which_the_host_was_stopped_is_not_held_against_the_board(flash,
     with board(flash) as port, SerialLink(port) as link:
         clock = driver.time.monotonic
         monkeypatch.setattr(driver.time, "monotonic", lambda: clock() + 3600 * min(next(looks), 8))
-        assert link.start_stored(flash_image(planned(0).compiled), DESIGN.id)
+        assert link.start_stored(flash_image(planned(0).program, planned(0).design), DESIGN.id)
         link.load(planned(1).model.program.beats, DESIGN.id)
         assert link.counters(2).shape == (2,)
 

@@ -61,7 +61,7 @@ def test_the_synthesized_netlist_is_exact(rng, tmp_path, monkeypatch):
     monkeypatch.setattr(schedule, "with_flash", lambda commands, _: with_flash(commands, 500))
     planned = convloom.plan(read_tflite(model, "test"), board=BOARD.name)
     config = planned.design.compact
-    image = flash_image(planned.compiled)
+    image = flash_image(planned.program, planned.design)
     assert config.pool and config.lookup_depth and image.data
 
     top = BoardTop(
