@@ -41,7 +41,7 @@ ETHOS_U85 = Npu("ethos-u85-512", "Ethos_U85_SYS_DRAM_Mid", "Dedicated_Sram_384KB
 
 
 def vela_cell(model: Path, npu: Npu) -> str:
-    """The cycles of the whole model, softmax included, or why Vela has no such figure."""
+    """The NPU's cycles, softmax included, with what they leave out; or why Vela has no figure."""
     if model.suffix != ".tflite":
         return "none: Vela takes no ONNX"
     options = ["--accelerator-config", npu.accelerator, "--config", "Arm/vela.ini"]
@@ -54,6 +54,7 @@ def vela_cell(model: Path, npu: Npu) -> str:
         (summary,) = Path(folder).glob("*_summary_*.csv")
         (row,) = csv.DictReader(summary.read_text().splitlines())
     (cpu_operators,) = re.findall(r"CPU operators = (\d+)", finished.stdout)
-    if int(cpu_operators):  # its cycles leave them out
-        return f"none: Vela leaves {cpu_operators} of the operators to the CPU"
-    return f"{float(row['cycles_total']):,.0f}"
+    cycles = f"{float(row['cycles_total']):,.0f}"
+    if int(cpu_operators):
+        return f"{cycles}, without the operators left to the CPU ({cpu_operators})"
+    return cycles
