@@ -44,8 +44,9 @@ def wide():
 
 @pytest.fixture(scope="module")
 def spilling():
-    """Its maps, of 4,096 bytes each, are twice as large as the map buffer."""
+    """Its maps, of 4,096 bytes each, are twice as large as the map buffer, and its scales exceed theirs too."""
     net = Network(np.random.default_rng(0), (16, 16, 16)).conv(16, 3).activation("TANH").conv(16, 3)
+    net.max_pool(16).dense(512)
     return plan_on(STREAMING, net.to_bytes())
 
 
@@ -120,7 +121,7 @@ def test_plan_and_the_report_show_both(spilling, capsys, monkeypatch, tmp_path):
     render.plan(spilling.summary())
     convloom.write_report(spilling, tmp_path / "page.html")
     model = model_summary(spilling)
-    cycles = 2 * 16 * 16 * 16 * 16 * 9 // 512
+    cycles = (2 * 16 * 16 * 16 * 16 * 9 + 16 * 512) // 512
     for text in (capsys.readouterr().out, (tmp_path / "page.html").read_text()):
         assert f"is {cycles:,} cycles" in text and "Its products set that" in text
         assert f"reaches {cycles / model['predicted_cycles']:.1%}" in text
