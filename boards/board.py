@@ -56,6 +56,8 @@ class Board:
         has_options = all(isinstance(options, tuple | list) for options in (self.loader, self.other_loader))
         if not isinstance(self.sdram, Sdram | None) or not has_options:
             raise ConvloomError("A board's sdram must be a convloom.Sdram, and its loader a tuple of options.")
+        if self.sdram and self.sdram.word_bits > 32:
+            raise ConvloomError(f"A board's SDRAM must have 16 or 32 data pins, not {self.sdram.word_bits}.")
 
     @property
     def budget(self) -> Budget:
@@ -76,8 +78,15 @@ class Board:
     def _memory(self) -> Memory | None:
         if not self.sdram:
             return None
-        controller = Resources(luts=1200, multipliers=0, block_rams=0)
-        return Memory(self.sdram.bytes, FASTEST_MHZ, (25, FASTEST_MHZ), reserved=controller, sdram=self.sdram)
+        return Memory(
+            bytes=self.sdram.bytes,
+            clock_mhz=FASTEST_MHZ,
+            clock_range_mhz=(25, FASTEST_MHZ),
+            reserved=Resources(luts=1200, multipliers=0, block_rams=0),
+            widening=Resources(luts=500, multipliers=0, block_rams=0),
+            sdram=self.sdram,
+            port_bytes=self.sdram.port_bytes,
+        )
 
     @property
     def _compact(self) -> CompactMemory | None:

@@ -8,9 +8,10 @@ from amaranth.lib.cdc import FFSynchronizer
 from convloom.boards.board import Board, resolve
 from convloom.boards.flash_cells import FlashCells
 from convloom.boards.lib.pins import pin, request_leds
-from convloom.boards.sdram.with_sdram import WithSdram, needs_memory
+from convloom.boards.sdram.with_sdram import WithSdram
 from convloom.boards.top import BoardTop
 from convloom.boards.with_flash import WithFlash, reads_flash
+from convloom.hw.memory_port import port_bytes_of
 from convloom.planner.target.sdram import FASTEST_MHZ
 
 
@@ -46,14 +47,14 @@ class ChipTop(Elaboratable):
         oscillator = self._add_clocks_and_resets(m, platform, link_mhz)
 
         core = self._core
-        if needs_memory(self._core):
+        if port_bytes_of(self._core):
             core = self._add_sdram(m, platform, oscillator)
         if self._boot or reads_flash(core):
             # The PLL is retuned after routing, so the reader must suit the fastest clock.
             core = WithFlash(core, fastest_mhz * 1e6, board.program_address if self._boot else None)
         m.submodules.board = top = BoardTop(core, link_hz=link_mhz * 1e6, baud=self._baud, direct=board.family.lean)
 
-        if needs_memory(self._core):
+        if port_bytes_of(self._core):
             wiring.connect(m, top.sdram, m.submodules.memory_cells.pins)
         if isinstance(core, WithFlash):
             m.submodules.flash_cells = cells = FlashCells(board)

@@ -179,6 +179,7 @@ class Plan:
             "design_id": design.id,
             "clock_mhz": design.clock_mhz,
             "memory_mhz": design.memory_mhz,
+            "port_bytes": design.port_bytes if design.memory else None,
             "baud": design.baud,
             "objective": design.objective,
             **engine_table(design, layers, interval),

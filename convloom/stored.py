@@ -13,6 +13,7 @@ from convloom.boards.catalog import is_budget
 from convloom.boards.own import stored_board
 from convloom.folder import program_stem
 from convloom.hosting import HostedModel
+from convloom.hw.ports import BEAT_BYTES
 from convloom.model.errors import ConvloomError
 from convloom.planner.codegen.program import Ends, Program
 from convloom.planner.design import FORMAT, RetiredDesign
@@ -120,6 +121,7 @@ class StoredPlan:
             "design_id": design.id,
             "clock_mhz": design.clock_mhz,
             "memory_mhz": design.memory_mhz,
+            "port_bytes": BEAT_BYTES if design.memory_mhz else None,
             "baud": design.baud,
             "objective": design.objective,
             "engines": [

@@ -11,6 +11,7 @@ from amaranth.lib import data
 from amaranth.utils import ceil_log2
 
 from convloom.hw.lib.buffer import Tiling
+from convloom.hw.memory_port import PORT_BYTES
 from convloom.hw.ports import BEAT_BYTES, MAX_ENGINES
 from convloom.hw.scale_format import ScaleFormat
 
@@ -142,6 +143,8 @@ class EngineConfig:
         multipliers = self.shape.array_multipliers
         if not 0 <= self.soft_multipliers <= multipliers:
             raise ValueError(f"soft_multipliers must be from 0 to {multipliers}, not {self.soft_multipliers}")
+        if self.port_bytes != BEAT_BYTES and not self.off_chip:
+            raise ValueError("port_bytes is only for an engine with off-chip memory")
         if self.off_chip and self.residual_depth:
             raise ValueError("The DMA and a fused ADD cannot both take turns from the reader")
 
@@ -166,6 +169,8 @@ class EngineConfig:
             raise ValueError(f"index_bits must be at least 1, not {self.index_bits}")
         if self.scale_bits not in (8, 31):
             raise ValueError(f"scale_bits must be 31 (exact) or 8, not {self.scale_bits}")
+        if self.port_bytes not in PORT_BYTES or self.port_bytes > self.shape.m:
+            raise ValueError(f"port_bytes must be 4, 8 or 16, and at most M = {self.shape.m}, not {self.port_bytes}")
 
     def tiling(self, width: int, depth: int) -> Tiling:
         return Tiling.smallest(width, depth, self.ram_shapes)
@@ -242,7 +247,7 @@ def as_one_core(engines: Sequence[EngineConfig]) -> tuple[EngineConfig, ...]:
     """The engines, each with its place in the core and its share of the write slots."""
     if not 1 <= len(engines) <= MAX_ENGINES:
         raise ValueError(f"A core must have from 1 to {MAX_ENGINES} engines, not {len(engines)}")
-    if len({(engine.shape.m, engine.off_chip, engine.scale_bits) for engine in engines}) > 1:
+    if len({(engine.shape.m, engine.off_chip, engine.port_bytes, engine.scale_bits) for engine in engines}) > 1:
         raise ValueError("The engines of a core must agree in M, in their scales and in their use of off-chip memory")
     write_slots = 1 if engines[0].off_chip else len(engines)
     address_bits = max(engine.address_bits for engine in engines) if write_slots > 1 else 0

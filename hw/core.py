@@ -12,7 +12,7 @@ from convloom.hw.engine import Engine
 from convloom.hw.io.arbiter import Arbiter
 from convloom.hw.lib.pipeline import delay, register
 from convloom.hw.loader import Loader
-from convloom.hw.memory_port import MemoryPort
+from convloom.hw.memory_port import memory_port
 from convloom.hw.ports import CounterIndex, Status, core_members
 from convloom.hw.scheduler import Scheduler
 
@@ -42,7 +42,7 @@ class Core(wiring.Component):
         self._design_id = design_id
         ports = core_members(engines[0].shape.m, len(engines))
         if engines[0].off_chip:
-            ports["memory"] = Out(MemoryPort)
+            ports["memory"] = Out(memory_port(engines[0].port_bytes))
         super().__init__(ports)
 
     def elaborate(self, platform: Any) -> Module:
@@ -113,7 +113,7 @@ class Core(wiring.Component):
             ]
 
     def _share_memory(self, m: Module, masters: Sequence[Any]) -> None:
-        m.submodules.arbiter = arbiter = Arbiter(len(masters))
+        m.submodules.arbiter = arbiter = Arbiter(len(masters), self.engines[0].port_bytes)
         for master, port in zip(masters, arbiter.masters, strict=True):
             wiring.connect(m, master, port)
         wiring.connect(m, arbiter.memory, wiring.flipped(self.memory))

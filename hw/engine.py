@@ -21,7 +21,7 @@ from convloom.hw.lib.filling import fill, fill_signature
 from convloom.hw.lib.pipeline import delay, register
 from convloom.hw.lib.skid import Skid
 from convloom.hw.loader import Delivery, is_for
-from convloom.hw.memory_port import MemoryPort
+from convloom.hw.memory_port import memory_port
 from convloom.hw.ports import Beat, CounterIndex, OutputBeat, RowName
 from convloom.hw.table import Into, buffers, table_of
 
@@ -94,7 +94,7 @@ class Engine(wiring.Component):
             ports["i"] = In(stream.Signature(Beat))
             ports["o"] = Out(stream.Signature(OutputBeat))
         if config.off_chip:
-            ports["memory"] = Out(MemoryPort)
+            ports["memory"] = Out(memory_port(config.port_bytes))
         super().__init__(ports)
 
     def elaborate(self, platform: Any) -> Module:

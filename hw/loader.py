@@ -6,18 +6,18 @@ from typing import Any
 from amaranth import Array, Cat, Module, Mux, Signal, Value
 from amaranth.lib import crc, data, enum, fifo, stream, wiring
 from amaranth.lib.wiring import In, Out
+from amaranth.utils import exact_log2
 
 from convloom.hw.config import EngineConfig
 from convloom.hw.lib.buffer import Tiling
-from convloom.hw.lib.filling import beats_of
 from convloom.hw.lib.pipeline import register
 from convloom.hw.lib.skid import Skid
-from convloom.hw.memory_port import MemoryPort
-from convloom.hw.ports import MAX_ENGINES, Beat, Status
+from convloom.hw.memory_port import memory_port
+from convloom.hw.ports import BEAT_BYTES, MAX_ENGINES, Beat, Status
 from convloom.hw.scheduler import Settings
 from convloom.hw.table import Into, buffers
 
-BLOCK_BEATS = 64  # that follow a MEMORY header
+BLOCK_BEATS = 64  # of the memory port, that follow a MEMORY header
 _QUEUE = 16  # beats on their way to the memory
 
 
@@ -45,9 +45,11 @@ Delivery = data.StructLayout(
         "beat": Beat,  # a part of a buffer's word
         "valid": 1,  # there is a beat in this cycle
         "whole": 1,  # and it is the word's last
+        "ends_port_beat": 1,  # there is a beat, and it fills one of the memory port
         "header": Header,  # where the word goes
     }
 )
+_Queued = data.StructLayout({"beat": Beat, "is_header": 1, "ends_port_beat": 1})
 
 
 def loaded(config: EngineConfig) -> dict[Into, Tiling]:
@@ -62,13 +64,20 @@ def is_for(header: data.View, config: EngineConfig, into: Into) -> Value:
     return (header.engine == config.in_core.number) & (header.target.as_value() == into.value)
 
 
+def program_beats(config: EngineConfig, into: Into) -> int:
+    """That a word of this buffer takes in a Program. Constants fill whole beats of the memory port."""
+    if into is Into.TABLE:
+        return 1
+    return config.port_beats(buffers(config)[into]) * config.port_bytes // BEAT_BYTES
+
+
 def _beats_by_target(config: EngineConfig) -> list[int]:
     """The beats that follow a header, indexed by its target's value. A buffer that is not loaded counts as one."""
     beats = {target.value: 1 for target in Target if target not in (Target.MEMORY, Target.END)}
-    for into, tiling in loaded(config).items():
-        beats[Target[into.name].value] = beats_of(tiling)
+    for into in loaded(config):
+        beats[Target[into.name].value] = program_beats(config, into)
     if config.off_chip:
-        beats[Target.MEMORY.value] = BLOCK_BEATS
+        beats[Target.MEMORY.value] = BLOCK_BEATS * config.port_bytes // BEAT_BYTES
     return [beats[value] for value in range(len(beats))]
 
 
@@ -76,7 +85,7 @@ class Loader(wiring.Component):
     """Checks a Program, and hands its words to the engines, at a beat a cycle.
 
     A Program is the Design's id; a `Header` and one buffer word, many times; an END header; and a CRC-32.
-    A MEMORY header is followed by a block of BLOCK_BEATS in place of a word.
+    A MEMORY header is followed by BLOCK_BEATS of the memory port's beats in place of a word.
 
     Ports:
         i: the Program. What comes after it, or after a refusal, is taken and ignored.
@@ -90,6 +99,7 @@ class Loader(wiring.Component):
         self.design_id = design_id
         self.engines = engines
         self.off_chip = engines[0].off_chip
+        self.port_bytes = engines[0].port_bytes
         ports = {
             "i": In(stream.Signature(Beat)),
             "status": Out(Status),
@@ -97,7 +107,7 @@ class Loader(wiring.Component):
             "settings": Out(Settings),
         }
         if self.off_chip:
-            ports["memory"] = Out(MemoryPort)
+            ports["memory"] = Out(memory_port(self.port_bytes))
         super().__init__(ports)
 
     def elaborate(self, platform: Any) -> Module:
@@ -114,12 +124,15 @@ class Loader(wiring.Component):
         fsm = self._parse(m, beat=beat, valid=valid, limit=limit, header=header, left=left, written=written)
 
         in_word = fsm.ongoing("WORD") & valid
+        ends_port_beat = left[: exact_log2(self.port_bytes // BEAT_BYTES)] == 0
+        delivery = Cat(beat, in_word, in_word & (left == 0), in_word & ends_port_beat, header)
         m.d.comb += self.settings.eq(header.address)
-        m.d.comb += self.o.eq(register(m, Cat(beat, in_word, in_word & (left == 0), header), "delivery"))
+        m.d.comb += self.o.eq(register(m, delivery, "delivery"))
         if self.off_chip:
             is_block = data.View(Header, beat).target == Target.MEMORY
             heading = fsm.ongoing("HEADER") & valid & is_block
-            self._write_memory(m, beat, heading, in_word & (header.target == Target.MEMORY), written)
+            in_block = in_word & (header.target == Target.MEMORY)
+            self._write_memory(m, Cat(beat, heading, ends_port_beat), heading | in_block, written)
         return m
 
     def _word_limit(self, m: Module) -> Signal:
@@ -173,24 +186,29 @@ class Loader(wiring.Component):
                 pass
         return fsm
 
-    def _write_memory(self, m: Module, beat: Value, heading: Value, in_block: Value, written: Signal) -> None:
+    def _write_memory(self, m: Module, entry: Value, valid: Value, written: Signal) -> None:
         """Queues each block's header and beats for the memory port, and stops the stream while the queue is full."""
-        m.submodules.queue = queue = fifo.SyncFIFOBuffered(width=Beat.width + 1, depth=_QUEUE + 1)
-        m.submodules.head = head = Skid(Beat.width + 1)
+        m.submodules.queue = queue = fifo.SyncFIFOBuffered(width=_Queued.size, depth=_QUEUE + 1)
+        m.submodules.head = head = Skid(_Queued.size)
         wiring.connect(m, queue.r_stream, head.i)
-        m.d.sync += [queue.w_en.eq(heading | in_block), queue.w_data.eq(Cat(beat, heading))]
+        m.d.sync += [queue.w_en.eq(valid), queue.w_data.eq(entry)]
         m.d.comb += self.i.ready.eq(register(m, queue.level < _QUEUE // 2, "has_space"))
         m.d.sync += written.eq((queue.level == 0) & ~head.o.valid)
         command = self.memory.command
         write = self.memory.write
-        is_header = head.o.payload[-1]
+        queued = _Queued(head.o.payload)
+        is_header = queued.is_header
+        earlier = Signal(len(write.payload) - Beat.width, reset_less=True)  # what the port's beat has so far
+        gathered = Cat(earlier, queued.beat)
+        with m.If(head.o.valid & head.o.ready):
+            m.d.sync += earlier.eq(gathered[Beat.width :])
         m.d.comb += [
             command.valid.eq(head.o.valid & is_header),
-            command.payload.address.eq(head.o.payload & -BLOCK_BEATS),  # or a damaged header's burst could cross a page
+            command.payload.address.eq(queued.beat & -BLOCK_BEATS),  # or a damaged header's burst could cross a page
             command.payload.limit.eq(BLOCK_BEATS - 1),
             command.payload.write.eq(1),
-            write.valid.eq(head.o.valid & ~is_header),
-            write.payload.eq(head.o.payload),
-            head.o.ready.eq(Mux(is_header, command.ready, write.ready)),
+            write.valid.eq(head.o.valid & ~is_header & queued.ends_port_beat),
+            write.payload.eq(gathered),
+            head.o.ready.eq(Mux(is_header, command.ready, write.ready | ~queued.ends_port_beat)),
             self.memory.read.ready.eq(1),
         ]

@@ -218,7 +218,7 @@ class Table:
     def _lay_out_move(self, config: EngineConfig) -> None:
         """The DMA moves consecutive words of a buffer, which lie in the memory as runs of consecutive beats."""
         word_bits = ceil_log2(max(tiling.depth for tiling in buffers(config).values()))
-        widest_word_beats = ceil(max(config.weights.width, config.scales.width) / Beat.width)
+        widest_word_beats = max(config.port_beats(config.weights), config.port_beats(config.scales))
         self.runs = Nest(
             loops={"group": word_bits, "line": word_bits},
             values={"address": (Burst["address"].width, ("group", "line"))},

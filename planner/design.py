@@ -89,8 +89,12 @@ class Design:
         return self.engines[0].shape.m
 
     @property
+    def port_bytes(self) -> int:
+        return self.engines[0].port_bytes
+
+    @property
     def memory(self) -> MemoryTiming | None:
-        return MemoryTiming(self.clock_mhz, self.memory_mhz, self.sdram.banks) if self.memory_mhz else None
+        return MemoryTiming(self.clock_mhz, self.memory_mhz, self.sdram, self.port_bytes) if self.memory_mhz else None
 
     @property
     def format(self) -> int:
@@ -222,6 +226,8 @@ def _check_consistent(design: Design | RetiredDesign, stored: dict[str, Any]) ->
         raise ValueError("its id does not match its format and engines")
     if design.memory_bytes > design.sdram.bytes:
         raise ValueError("its memory_bytes are more than its SDRAM has")
+    if isinstance(design, Design) and design.memory:
+        design.sdram.check_port(design.port_bytes)
     if design.objective not in ("latency", "throughput"):
         raise ValueError("its objective is neither latency nor throughput")
 

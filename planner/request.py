@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from convloom.hw.memory_port import PORT_BYTES
 from convloom.model.errors import ConvloomError
 from convloom.planner.mapping.assignment import Models, name_of
 from convloom.planner.target.budget import Budget
@@ -28,9 +29,14 @@ class Request:
 
     @property
     def memory(self) -> MemoryTiming:
-        memory = self.budget.memory
-        assert memory
-        return MemoryTiming(self.clock_mhz, self.memory_mhz or memory.clock_mhz, memory.sdram.banks)
+        """At its quickest, behind the widest port."""
+        return self.memory_for(max(PORT_BYTES))
+
+    def memory_for(self, most_bytes: int) -> MemoryTiming:
+        """Behind the widest port that it serves, up to `most_bytes`."""
+        assert self.budget.memory
+        memory = self.budget.memory.for_port(most_bytes)
+        return MemoryTiming(self.clock_mhz, self.memory_mhz or memory.clock_mhz, memory.sdram, memory.port_bytes)
 
     def too_large(self, lack: str) -> ConvloomError:
         return ConvloomError(

@@ -14,7 +14,6 @@ from math import ceil
 import numpy as np
 from numpy.typing import NDArray
 
-from convloom.hw.lib.filling import beats_of
 from convloom.hw.table import Into, Kind
 from convloom.planner.ir import DmaTransfer, FeatureMap, Mode
 from convloom.planner.mapping.ports import Packing, Unpacking
@@ -230,7 +229,8 @@ class _Replay:
         if job.into is not Into.MAPS:
             buffer.write(running, near, self._label(owner, job.layer))
             return
-        far = np.fromiter(_far_words(job, beats_of(self.schedule.engines[0].maps)), np.int64)
+        config = self.schedule.engines[owner.engine]
+        far = np.fromiter(_far_words(job, config.port_beats(config.maps)), np.int64)
         if job.write:
             self.memories[_OFF_CHIP].write(running, far, buffer.read(running, near))
         else:

@@ -7,16 +7,16 @@ from amaranth.lib import fifo, wiring
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
-from convloom.boards.bus.peripheral import ADDRESS_BITS, MasterPort
+from convloom.boards.bus.peripheral import ADDRESS_BITS, master_port
 from convloom.boards.bus.register_file import RegisterPort
 from convloom.boards.bus.register_map import PAGE_BYTES
 from convloom.hw.io.watchdog import Watchdog
 from convloom.hw.memory_port import MAX_BURST, Burst
 from convloom.hw.ports import BEAT_BYTES, Beat
 
-_SIZE = exact_log2(BEAT_BYTES)
+_LITE_SIZE = exact_log2(BEAT_BYTES)
 _SLVERR = 0b10  # DECERR has this bit too
-_FIXED = {"size": _SIZE, "burst": 0b01, "cache": 0b0011, "prot": 0b010}  # INCR; bufferable; non-secure data
+_FIXED = {"burst": 0b01, "cache": 0b0011, "prot": 0b010}  # INCR; bufferable; non-secure data
 _IN_FLIGHT = 16  # bursts in each direction
 
 
@@ -40,15 +40,19 @@ AxiLite = wiring.Signature(
     }
 )
 _BURST_ADDRESS = {"id": 1, "addr": ADDRESS_BITS, "len": 8, "size": 3, "burst": 2, "lock": 1, "cache": 4, "prot": 3}
-Axi = wiring.Signature(
-    {
-        **_channel("aw", Out, _BURST_ADDRESS),  # a write's address and length
-        **_channel("w", Out, {"data": Beat, "strb": BEAT_BYTES, "last": 1}),  # its beats
-        **_channel("b", In, {"resp": 2, "id": 1}),  # its reply
-        **_channel("ar", Out, _BURST_ADDRESS),  # a read's address and length
-        **_channel("r", In, {"data": Beat, "resp": 2, "id": 1, "last": 1}),  # its beats, each with a reply
-    }
-)
+
+
+def axi(port_bytes: int) -> wiring.Signature:
+    data_bits = 8 * port_bytes
+    return wiring.Signature(
+        {
+            **_channel("aw", Out, _BURST_ADDRESS),  # a write's address and length
+            **_channel("w", Out, {"data": data_bits, "strb": port_bytes, "last": 1}),  # its beats
+            **_channel("b", In, {"resp": 2, "id": 1}),  # its reply
+            **_channel("ar", Out, _BURST_ADDRESS),  # a read's address and length
+            **_channel("r", In, {"data": data_bits, "resp": 2, "id": 1, "last": 1}),  # its beats, each with a reply
+        }
+    )
 
 
 class AxiLiteSlave(wiring.Component):
@@ -70,7 +74,7 @@ class AxiLiteSlave(wiring.Component):
         writing = Signal()
         can_write = bus.awvalid & bus.wvalid
         m.d.comb += [
-            request.payload.address.eq(bus.araddr[_SIZE:]),
+            request.payload.address.eq(bus.araddr[_LITE_SIZE:]),
             request.payload.write.eq(writing),
             request.payload.whole.eq(bus.wstrb.all()),
             request.payload.data.eq(bus.wdata),
@@ -79,7 +83,7 @@ class AxiLiteSlave(wiring.Component):
             bus.bresp.eq(bus.rresp),
         ]
         with m.If(writing):
-            m.d.comb += request.payload.address.eq(bus.awaddr[_SIZE:])
+            m.d.comb += request.payload.address.eq(bus.awaddr[_LITE_SIZE:])
         with m.FSM():
             with m.State("IDLE"), m.If(can_write | bus.arvalid):
                 m.d.sync += writing.eq(can_write & ~(writing & bus.arvalid))
@@ -105,12 +109,13 @@ class AxiMaster(wiring.Component):
     AXI does not order reads against writes, so each waits for the replies to the other kind.
 
     Ports:
-        port: the `MasterPort`, with the core's bursts.
+        port: the `master_port`, with the core's bursts.
         bus: the AXI4 master.
     """
 
-    def __init__(self) -> None:
-        super().__init__({"port": In(MasterPort), "bus": Out(Axi)})
+    def __init__(self, port_bytes: int) -> None:
+        super().__init__({"port": In(master_port(port_bytes)), "bus": Out(axi(port_bytes))})
+        self._size = exact_log2(port_bytes)
         self._burst = Signal(Burst, name="burst")  # the one that is next for the bus
         self._start_read = Signal(name="start_read")
         self._start_write = Signal(name="start_write")
@@ -121,7 +126,8 @@ class AxiMaster(wiring.Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        queue = fifo.SyncFIFOBuffered(width=Beat.width + 1, depth=2 * MAX_BURST + 1)  # beats to write, each with `last`
+        # The beats to write, each with `last`.
+        queue = fifo.SyncFIFOBuffered(width=len(self.bus.wdata) + 1, depth=2 * MAX_BURST + 1)
         m.submodules.beats = ResetInserter(self.port.halt & (self._unsent == 0))(queue)
         holds_no_burst = self._take_bursts(m, queue)
         self._send_address(m, "aw", self._start_write)
@@ -173,9 +179,10 @@ class AxiMaster(wiring.Component):
 
         valid = member("valid")
         m.d.comb += [member(name).eq(value) for name, value in _FIXED.items()]
+        m.d.comb += member("size").eq(self._size)
         m.d.sync += valid.eq(start | (valid & ~member("ready")))
         with m.If(start):
-            m.d.sync += member("addr").eq((self.port.base + self._burst.address) << _SIZE)
+            m.d.sync += member("addr").eq((self.port.base + self._burst.address) << self._size)
             m.d.sync += member("len").eq(self._burst.limit)
 
     def _send_beats(self, m: Module, queue: fifo.SyncFIFOBuffered) -> None:

@@ -12,27 +12,35 @@ from convloom.boards.bus.peripheral import STREAMS, Peripheral
 from convloom.model.errors import ConvloomError
 
 
-class _Side(NamedTuple):
-    """A bus's slave or its master."""
+class _Slave(NamedTuple):
+    """For the registers."""
 
     port: str  # its name among the ports of a `BusCore`
     signature: wiring.Signature
     bridge: Callable[[], wiring.Component]  # makes the block between that port and the `Peripheral`
 
 
+class _Master(NamedTuple):
+    """The same for the off-chip memory, given the bytes in a beat of the core's memory port."""
+
+    port: str
+    signature: Callable[[int], wiring.Signature]
+    bridge: Callable[[int], wiring.Component]
+
+
 class Bus(NamedTuple):
-    slave: _Side  # for the registers
-    master: _Side  # for the off-chip memory
+    slave: _Slave
+    master: _Master
 
 
 BUSES = {
     "axi": Bus(
-        slave=_Side("s_axil", axi.AxiLite, axi.AxiLiteSlave),
-        master=_Side("m_axi", axi.Axi, axi.AxiMaster),
+        slave=_Slave("s_axil", axi.AxiLite, axi.AxiLiteSlave),
+        master=_Master("m_axi", axi.axi, axi.AxiMaster),
     ),
     "wishbone": Bus(
-        slave=_Side("s_wb", wishbone.RegisterWishbone, wishbone.WishboneSlave),
-        master=_Side("m_wb", wishbone.Wishbone, wishbone.WishboneMaster),
+        slave=_Slave("s_wb", wishbone.RegisterWishbone, wishbone.WishboneSlave),
+        master=_Master("m_wb", wishbone.memory_wishbone, wishbone.WishboneMaster),
     ),
 }
 
@@ -43,12 +51,12 @@ def find_bus(name: str) -> Bus:
     return BUSES[name]
 
 
-def bus_signature(bus: str, *, off_chip: bool) -> wiring.Signature:
-    """The ports of a `BusCore`."""
+def bus_signature(bus: str, port_bytes: int | None) -> wiring.Signature:
+    """The ports of a `BusCore`, whose core has a memory port of `port_bytes`, or none."""
     slave, master = find_bus(bus)
     members = {slave.port: In(slave.signature), **STREAMS}
-    if off_chip:
-        members[master.port] = Out(master.signature)
+    if port_bytes:
+        members[master.port] = Out(master.signature(port_bytes))
     return wiring.Signature(members)
 
 
@@ -66,20 +74,21 @@ class BusCore(wiring.Component):
     def __init__(self, core: wiring.Component, bus: str) -> None:
         self._peripheral = Peripheral(core)
         self._bus = find_bus(bus)
-        super().__init__(bus_signature(bus, off_chip=self._peripheral.off_chip))
+        super().__init__(bus_signature(bus, self._peripheral.port_bytes))
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         m.submodules.peripheral = peripheral = self._peripheral
-        self._bridge(m, "slave", self._bus.slave, peripheral.bus)
-        if peripheral.off_chip:
-            self._bridge(m, "master", self._bus.master, peripheral.master)
+        slave, master = self._bus
+        m.submodules.slave = self._join(m, slave.port, slave.bridge(), peripheral.bus)
+        if peripheral.port_bytes:
+            m.submodules.master = self._join(m, master.port, master.bridge(peripheral.port_bytes), peripheral.master)
         wiring.connect(m, wiring.flipped(self.s_axis), peripheral.s_axis)
         wiring.connect(m, peripheral.m_axis, wiring.flipped(self.m_axis))
         m.d.comb += self.irq.eq(peripheral.irq)
         return m
 
-    def _bridge(self, m: Module, name: str, side: _Side, inner: wiring.PureInterface) -> None:
-        m.submodules[name] = bridge = side.bridge()
-        wiring.connect(m, wiring.flipped(getattr(self, side.port)), bridge.bus)
+    def _join(self, m: Module, port: str, bridge: wiring.Component, inner: wiring.PureInterface) -> wiring.Component:
+        wiring.connect(m, wiring.flipped(getattr(self, port)), bridge.bus)
         wiring.connect(m, inner, bridge.port)
+        return bridge

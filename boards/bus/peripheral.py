@@ -12,26 +12,33 @@ from convloom.boards.bus.frame_guard import ALL_BYTES, FrameBeat, FrameGuard
 from convloom.boards.bus.program_reader import ProgramReader
 from convloom.boards.bus.register_file import RegisterFile, RegisterPort
 from convloom.boards.bus.register_map import PAGE_BYTES, QUEUE_WORDS, VERSION
-from convloom.boards.sdram.with_sdram import needs_memory
-from convloom.hw.memory_port import MemoryPort
-from convloom.hw.ports import BEAT_BYTES, COUNTER_LATENCY, Status
+from convloom.hw.memory_port import memory_port, port_bytes_of
+from convloom.hw.ports import COUNTER_LATENCY, Status
 
 RESET_CYCLES = 64  # for the core's pipelines, which have no reset, to run empty
 ADDRESS_BITS = 32
-WORD_BITS = ADDRESS_BITS - exact_log2(BEAT_BYTES)
 
-# What a bus's master is given.
-MasterPort = wiring.Signature(
-    {
-        "bursts": Out(MemoryPort),  # the core's
-        "base": Out(WORD_BITS),  # the address, in words, from which they count
-        "halt": Out(1),  # the master is to finish what the bus has seen and drop all else; it lasts until `idle`
-        "idle": In(1),  # the master has no burst, and the bus owes it nothing
-        "fault": In(1),  # pulses for an error reply
-        # The bus outlasts a `Watchdog`. The core cannot see that of a write that it has handed over, or in a reset.
-        "stuck": In(1),
-    }
-)
+
+def beat_address_bits(port_bytes: int) -> int:
+    """Of an address on the bus that counts beats of the memory port."""
+    return ADDRESS_BITS - exact_log2(port_bytes)
+
+
+def master_port(port_bytes: int) -> wiring.Signature:
+    """What a bus's master is given."""
+    return wiring.Signature(
+        {
+            "bursts": Out(memory_port(port_bytes)),  # the core's
+            "base": Out(beat_address_bits(port_bytes)),  # the address, in beats, from which they count
+            "halt": Out(1),  # the master is to finish what the bus has seen and drop all else; it lasts until `idle`
+            "idle": In(1),  # the master has no burst, and the bus owes it nothing
+            "fault": In(1),  # pulses for an error reply
+            # The bus outlasts a `Watchdog`. The core cannot see that of a write that it has handed over, or in a reset.
+            "stuck": In(1),
+        }
+    )
+
+
 # The ports that are the same on every bus.
 STREAMS = {
     "s_axis": In(FrameStream),  # input frames
@@ -52,15 +59,15 @@ class Peripheral(wiring.Component):
         s_axis: the stream of input frames.
         m_axis: the stream of results.
         irq: the interrupt.
-        master: the `MasterPort`, only for a core with off-chip memory.
+        master: the `master_port`, only for a core with off-chip memory.
     """
 
     def __init__(self, core: wiring.Component) -> None:
         self._core = core
-        self.off_chip = needs_memory(core)
+        self.port_bytes = port_bytes_of(core)
         members = {"bus": In(RegisterPort), **STREAMS}
-        if self.off_chip:
-            members["master"] = Out(MasterPort)
+        if self.port_bytes:
+            members["master"] = Out(master_port(self.port_bytes))
         super().__init__(members)
         self._state = Signal(Status, name="state")  # as the register `status` shows it
         self._clear = Signal(name="clear")  # a reset that the CPU asked for is under way
@@ -107,8 +114,8 @@ class Peripheral(wiring.Component):
         self._show_status(m, registers, busy, pushed, popped)
         self._record_events(m, registers, guard.bad, popped)
         self._show_counter(m, registers)
-        if self.off_chip:
-            self._guard_memory(m, registers)
+        if self.port_bytes:
+            self._guard_memory(m, registers, self.port_bytes)
         else:
             m.d.comb += [registers.memory_base.allowed.eq(0), registers.memory_size.allowed.eq(0)]
         return m
@@ -185,7 +192,7 @@ class Peripheral(wiring.Component):
         m.d.comb += [
             registers.design_id.value.eq(self._core.design_id),
             registers.info.value.version.eq(VERSION),
-            registers.info.value.memory.eq(self.off_chip),
+            registers.info.value.memory.eq(self.port_bytes is not None),
             status.state.eq(self._state),
             status.resetting.eq(self._clear),
             status.busy.eq(busy),
@@ -231,7 +238,7 @@ class Peripheral(wiring.Component):
         ]
         m.d.sync += settling.eq(Mux(registers.counter_index.done, COUNTER_LATENCY, settling - registers.hold))
 
-    def _guard_memory(self, m: Module, registers: RegisterFile) -> None:
+    def _guard_memory(self, m: Module, registers: RegisterFile, port_bytes: int) -> None:
         """Passes on only the bursts that lie within `memory_size`.
 
         A damaged Program is found out only at its end, and by then it could have written anywhere.
@@ -240,7 +247,7 @@ class Peripheral(wiring.Component):
         fault = self._memory_fault
         command = self._core.memory.command
         wiring.connect(m, self._core.memory, wiring.flipped(master.bursts))
-        page = command.payload.address[_PAGE_BITS - exact_log2(BEAT_BYTES) :]  # no burst crosses one
+        page = command.payload.address[_PAGE_BITS - exact_log2(port_bytes) :]  # no burst crosses one
         inside = page < registers.memory_size.value[_PAGE_BITS:]
         settable = (registers.status.value.state == Status.EMPTY.value) & (registers.written[:_PAGE_BITS] == 0)
         m.d.sync += fault.eq(~self._clear & (fault | master.fault | master.stuck | (command.valid & ~inside)))
@@ -249,7 +256,7 @@ class Peripheral(wiring.Component):
         m.d.comb += [
             master.bursts.command.valid.eq(command.valid & inside),
             command.ready.eq(master.bursts.command.ready & inside),
-            master.base.eq(registers.memory_base.value[-WORD_BITS:]),
+            master.base.eq(registers.memory_base.value[-len(master.base) :]),
             master.halt.eq(self._clear | fault),
             self._memory_idle.eq(master.idle),
             registers.memory_base.allowed.eq(settable),

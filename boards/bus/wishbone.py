@@ -6,16 +6,16 @@ from amaranth import Module, Mux, ResetInserter, Signal
 from amaranth.lib import fifo, wiring
 from amaranth.lib.wiring import In, Out
 
-from convloom.boards.bus.peripheral import WORD_BITS, MasterPort
+from convloom.boards.bus.peripheral import beat_address_bits, master_port
 from convloom.boards.bus.register_file import RegisterPort, Request
 from convloom.hw.io.watchdog import Watchdog
 from convloom.hw.memory_port import MAX_BURST
-from convloom.hw.ports import BEAT_BYTES, Beat
+from convloom.hw.ports import BEAT_BYTES
 
 _QUEUE = 4  # read words on their way to the core
 
 
-def _wishbone(address_bits: int) -> wiring.Signature:
+def _wishbone(address_bits: int, word_bytes: int) -> wiring.Signature:
     """As the master sees it."""
     return wiring.Signature(
         {
@@ -23,17 +23,21 @@ def _wishbone(address_bits: int) -> wiring.Signature:
             "stb": Out(1),  # it asks for an access
             "we": Out(1),  # which is a write
             "adr": Out(address_bits),  # in words
-            "sel": Out(BEAT_BYTES),  # a bit for each byte that takes part
-            "dat_w": Out(Beat),  # the word to write
-            "dat_r": In(Beat),  # the word that was read
+            "sel": Out(word_bytes),  # a bit for each byte that takes part
+            "dat_w": Out(8 * word_bytes),  # the word to write
+            "dat_r": In(8 * word_bytes),  # the word that was read
             "ack": In(1),  # the access is done
             "err": In(1),  # it has failed
         }
     )
 
 
-RegisterWishbone = _wishbone(Request["address"].width)
-Wishbone = _wishbone(WORD_BITS)
+RegisterWishbone = _wishbone(Request["address"].width, BEAT_BYTES)
+
+
+def memory_wishbone(port_bytes: int) -> wiring.Signature:
+    """A word is a beat of the memory port."""
+    return _wishbone(beat_address_bits(port_bytes), port_bytes)
 
 
 class WishboneSlave(wiring.Component):
@@ -75,12 +79,12 @@ class WishboneMaster(wiring.Component):
     waiting for the same bus.
 
     Ports:
-        port: the `MasterPort`, with the core's bursts.
+        port: the `master_port`, with the core's bursts.
         bus: the Wishbone master.
     """
 
-    def __init__(self) -> None:
-        super().__init__({"port": In(MasterPort), "bus": Out(Wishbone)})
+    def __init__(self, port_bytes: int) -> None:
+        super().__init__({"port": In(master_port(port_bytes)), "bus": Out(memory_wishbone(port_bytes))})
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -89,10 +93,10 @@ class WishboneMaster(wiring.Component):
         halt = port.halt
         command = port.bursts.command
         write = port.bursts.write
-        m.submodules.words = words = ResetInserter(halt)(fifo.SyncFIFO(width=Beat.width, depth=_QUEUE))
+        m.submodules.words = words = ResetInserter(halt)(fifo.SyncFIFO(width=len(bus.dat_r), depth=_QUEUE))
         wiring.connect(m, words.r_stream, wiring.flipped(port.bursts.read))
         m.submodules.watchdog = watchdog = Watchdog()
-        address = Signal(WORD_BITS)  # of the burst's next word
+        address = Signal.like(bus.adr)  # of the burst's next word
         left = Signal(range(MAX_BURST))  # words after that one
         active = Signal()  # the burst has a word that has not started
         free = ~bus.stb | bus.ack | bus.err

@@ -8,7 +8,6 @@ from amaranth.lib.wiring import In, Out
 from convloom.boards.sdram.capture import LONGEST, Position
 from convloom.boards.sdram.pins import location
 from convloom.hw.memory_port import Burst
-from convloom.hw.ports import Beat
 from convloom.planner.target.sdram import Sdram
 
 BURST_BITS = 4
@@ -31,13 +30,13 @@ class Calibration(wiring.Component):
         passed, failed: one of them rises at the end, and stays.
     """
 
-    def __init__(self, sdram: Sdram) -> None:
-        self._address_bits = location(sdram).size
+    def __init__(self, sdram: Sdram, port_bytes: int) -> None:
+        self._address_bits = location(sdram, port_bytes).size
         super().__init__(
             {
                 "command": Out(stream.Signature(Burst)),
-                "write": Out(stream.Signature(Beat)),
-                "read": In(stream.Signature(Beat, always_ready=True)),
+                "write": Out(stream.Signature(8 * port_bytes)),
+                "read": In(stream.Signature(8 * port_bytes, always_ready=True)),
                 "position": Out(Position),
                 "settled": In(1),
                 "passed": Out(1),
@@ -52,12 +51,12 @@ class Calibration(wiring.Component):
         inverted = Signal()  # this is the test's second round
         wrong = Signal()  # a beat of this round has come back changed
         block = Signal(self._address_bits - BURST_BITS, reset_less=True)  # the address, in bursts
-        pattern = Signal(Beat, reset_less=True)
+        pattern = Signal(32, reset_less=True)
         beats = Signal(BURST_BITS + 1, reset_less=True)  # of this burst, so far
         m.d.comb += [
             burst.address.eq(block << BURST_BITS),
             burst.limit.eq(2**BURST_BITS - 1),
-            self.write.payload.eq(pattern),
+            self.write.payload.eq(_spread(pattern, len(self.write.payload))),
         ]
         self._follow_beats(m, pattern, beats, wrong)
 
@@ -98,7 +97,7 @@ class Calibration(wiring.Component):
         differs = Signal()
         m.d.sync += [
             moved.eq((self.write.valid & self.write.ready) | self.read.valid),
-            differs.eq(self.read.valid & (self.read.payload != pattern)),
+            differs.eq(self.read.valid & (self.read.payload != self.write.payload)),
             wrong.eq(wrong | differs),
         ]
         with m.If(moved):
@@ -123,6 +122,13 @@ class Calibration(wiring.Component):
         with m.Else():
             m.d.sync += [position.eq(position + 1), width.eq(Mux(wrong, 0, width + 1))]
             m.d.sync += middle.eq(position - (width >> 1))
+
+
+def _spread(pattern: Value, bits: int) -> Value:
+    """Fills a wider beat. Each doubling is inverted, so every data pin changes between the beat's two words."""
+    while len(pattern) < bits:
+        pattern = Cat(pattern, ~pattern)
+    return pattern
 
 
 def _next_pattern(pattern: Value) -> Value:

@@ -6,7 +6,6 @@ from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from convloom.boards.sdram.pins import DELAY_TAPS
-from convloom.hw.ports import Beat
 
 # As a number, a higher position samples earlier: by about 0.45 ns, by half a cycle, or by a whole one.
 Position = data.StructLayout({"delay": 3, "rising": 1, "cycles": 3})
@@ -17,7 +16,7 @@ LONGEST = 14  # cycles from `reading` to its beat, at position 0. The data sheet
 class ReadCapture(wiring.Component):
     """Gives a beat for each read, sampled at a time that `Calibration` chooses.
 
-    A read always brings two words, so that the chip drives the pins without a gap. Of wide ones, the first is the beat.
+    A read always brings two words, so that the chip drives the pins without a gap. A beat is both, or the first.
 
     Ports:
         position: when to sample, after a read's command.
@@ -28,7 +27,7 @@ class ReadCapture(wiring.Component):
         o: the beats.
     """
 
-    def __init__(self, word_bits: int) -> None:
+    def __init__(self, word_bits: int, port_bytes: int) -> None:
         self._word_bits = word_bits
         super().__init__(
             {
@@ -39,7 +38,7 @@ class ReadCapture(wiring.Component):
                 "sampled": In(data.ArrayLayout(word_bits, 2)),
                 "delay_step": Out(1),
                 "delay_clear": Out(1),
-                "o": Out(stream.Signature(Beat, always_ready=True)),
+                "o": Out(stream.Signature(8 * port_bytes, always_ready=True)),
             }
         )
 
@@ -53,7 +52,7 @@ class ReadCapture(wiring.Component):
         position = self.position
         pending = Signal(LONGEST - 1)  # `reading` in each of the last cycles, the oldest in bit 0
         words = self.o.payload  # the last two that were sampled
-        spare_bits = 2 * self._word_bits - Beat.width
+        spare_bits = 2 * self._word_bits - len(words)
         if spare_bits:
             words = Cat(words, Signal(spare_bits, name="second", reset_less=True))
         m.d.sync += [

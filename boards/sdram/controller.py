@@ -9,7 +9,6 @@ from amaranth.lib.wiring import In, Out
 
 from convloom.boards.sdram.pins import Control, Op, location
 from convloom.hw.memory_port import Burst
-from convloom.hw.ports import Beat
 from convloom.planner.target.sdram import BEAT_CYCLES, REFRESH_BATCH, REFRESH_NS, Sdram, refresh_period, slots_for
 
 # Makers disagree on whether CKE is low or high during the start-up wait, so there is one wait with each.
@@ -42,17 +41,17 @@ class SdramController(wiring.Component):
         control, written, drive: those of `sdram_pins`.
     """
 
-    def __init__(self, memory_mhz: float, sdram: Sdram) -> None:
+    def __init__(self, memory_mhz: float, sdram: Sdram, port_bytes: int) -> None:
         self._sdram = sdram
-        self._wide = sdram.word_bits == Beat.width
-        self._mode = MODE | SINGLE_WRITES if self._wide else MODE
+        self._single = sdram.word_bits == 8 * port_bytes  # a beat is one word, not two
+        self._mode = MODE | SINGLE_WRITES if self._single else MODE
         self._power_up_slots = ceil(POWER_UP_US * memory_mhz / BEAT_CYCLES)
         self._refresh_slots = refresh_period(memory_mhz) // BEAT_CYCLES
         self._rest_slots = {op: slots_for(nanoseconds, memory_mhz) - 1 for op, nanoseconds in _REST_NS.items()}
         super().__init__(
             {
                 "command": In(stream.Signature(Burst)),
-                "write": In(stream.Signature(Beat)),
+                "write": In(stream.Signature(8 * port_bytes)),
                 "has_space": In(1),
                 "reading": Out(1),
                 "abandon": In(1),
@@ -61,7 +60,8 @@ class SdramController(wiring.Component):
                 "drive": Out(1),
             }
         )
-        held = data.StructLayout({"at": location(sdram), "limit": Burst["limit"].shape, "write": 1})
+        at = location(sdram, port_bytes)
+        held = data.StructLayout({"at": at, "limit": Burst["limit"].shape, "write": 1})
         self._now = Signal(held, name="now", reset_less=True)  # what is left of the burst that is moving
         self._ahead = Signal(held, name="ahead", reset_less=True)  # the burst after it
         self._now_valid = Signal(name="now_valid")
@@ -100,7 +100,7 @@ class SdramController(wiring.Component):
             m.d.sync += [
                 control.op.eq(Mux(now.write, Op.WRITE, Op.READ)),
                 control.bank.eq(now.at.bank),
-                control.address.eq(now.at.beat if self._wide else now.at.beat << 1),
+                control.address.eq(now.at.beat if self._single else now.at.beat << 1),
                 now.at.beat.eq(now.at.beat + 1),
                 now.limit.eq(now.limit - 1),
             ]
@@ -118,8 +118,8 @@ class SdramController(wiring.Component):
 
     def _drive_pins(self, m: Module, go: Signal) -> None:
         """Sends each command, and a write's beat with it, a word in each cycle."""
-        beat = Signal(Beat, reset_less=True)
-        second_word = beat if self._wide else beat >> self._sdram.word_bits
+        beat = Signal.like(self.write.payload, reset_less=True)
+        second_word = beat if self._single else beat >> self._sdram.word_bits
         # The pins are driven from a cycle before the data until a cycle after, in case their enable lags or leads.
         writing = Signal(3)
         m.d.comb += self.write.ready.eq(go & self._now.write)

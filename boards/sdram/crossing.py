@@ -20,8 +20,7 @@ from amaranth.lib.wiring import In, Out
 
 from convloom.boards.sdram.capture import LONGEST
 from convloom.hw.lib.skid import Skid
-from convloom.hw.memory_port import Burst, MemoryPort
-from convloom.hw.ports import Beat
+from convloom.hw.memory_port import Burst, memory_port
 from convloom.planner.target.sdram import BEAT_CYCLES
 
 _LAG = 4  # cycles from a push to its effect on `has_space`
@@ -122,7 +121,7 @@ class MemoryCrossing(wiring.Component):
     A reset of `sync`, however short, shuts the port until the queues are empty and `abandon` has been raised.
 
     Ports:
-        port: the core's `MemoryPort`, in `sync`.
+        port: the core's `memory_port`, in `sync`.
         stalls: from bit 0 up, holds up that port's command, write and read; in `sync`.
         command, write, read: that port's streams, in `memory` like all that follow.
         has_space: while it is high, reads may start at the full rate.
@@ -130,14 +129,15 @@ class MemoryCrossing(wiring.Component):
         abandon: the bursts under way are to be dropped.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, port_bytes: int) -> None:
+        self._beat_bits = 8 * port_bytes
         super().__init__(
             {
-                "port": In(MemoryPort),
+                "port": In(memory_port(port_bytes)),
                 "stalls": In(3),
                 "command": Out(stream.Signature(Burst)),
-                "write": Out(stream.Signature(Beat)),
-                "read": In(stream.Signature(Beat, always_ready=True)),
+                "write": Out(stream.Signature(self._beat_bits)),
+                "read": In(stream.Signature(self._beat_bits, always_ready=True)),
                 "has_space": Out(1),
                 "usable": In(1),
                 "abandon": Out(1),
@@ -153,7 +153,7 @@ class MemoryCrossing(wiring.Component):
         stall_command, stall_write, stall_read = self.stalls
         with_wipe = ResetInserter({"memory": answering})
 
-        for name, shape, stall in (("command", Burst, stall_command), ("write", Beat, stall_write)):
+        for name, shape, stall in (("command", Burst, stall_command), ("write", self._beat_bits, stall_write)):
             source = getattr(self.port, name)
             m.submodules[name] = queue = with_wipe(_Queue(shape, 16, i_domain="near", o_domain="memory"))
             wiring.connect(m, queue.o, wiring.flipped(getattr(self, name)))
@@ -165,8 +165,8 @@ class MemoryCrossing(wiring.Component):
             ]
 
         reads_in_flight = LONGEST // BEAT_CYCLES + 1
-        read_queue = with_wipe(_Queue(Beat, 32, i_domain="memory", o_domain="near", slack=reads_in_flight))
-        m.submodules.read = read_queue
+        read_queue = _Queue(self._beat_bits, 32, i_domain="memory", o_domain="near", slack=reads_in_flight)
+        m.submodules.read = with_wipe(read_queue)
         m.d.comb += [
             read_queue.push.eq(self.read.valid),
             read_queue.item.eq(self.read.payload),

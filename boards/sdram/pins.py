@@ -3,7 +3,7 @@
 from amaranth.lib import data, enum, wiring
 from amaranth.lib.wiring import In, Out
 
-from convloom.planner.target.sdram import ROW_BEATS, Sdram
+from convloom.planner.target.sdram import Sdram
 
 # The most pins that any chip has.
 BANK_BITS = 2
@@ -34,9 +34,10 @@ Control = data.StructLayout(
 )
 
 
-def location(sdram: Sdram) -> data.StructLayout:
+def location(sdram: Sdram, port_bytes: int) -> data.StructLayout:
     """A beat's address. Consecutive SDRAM rows lie in different banks, so one opens while the other is in use."""
-    return data.StructLayout({"beat": range(ROW_BEATS), "bank": range(sdram.banks), "row": range(sdram.rows)})
+    row_beats = sdram.row_bytes // port_bytes
+    return data.StructLayout({"beat": range(row_beats), "bank": range(sdram.banks), "row": range(sdram.rows)})
 
 
 def sdram_pins(sdram: Sdram) -> wiring.Signature:

@@ -11,12 +11,9 @@ from convloom.boards.sdram.capture import ReadCapture
 from convloom.boards.sdram.controller import SdramController
 from convloom.boards.sdram.crossing import MemoryCrossing
 from convloom.boards.sdram.pins import sdram_pins
+from convloom.hw.memory_port import port_bytes_of
 from convloom.hw.ports import Status
 from convloom.planner.target.sdram import FASTEST_MHZ, X16, Sdram
-
-
-def needs_memory(core: wiring.Component) -> bool:
-    return "memory" in core.signature.members
 
 
 class WithSdram(wiring.Component):
@@ -36,6 +33,10 @@ class WithSdram(wiring.Component):
     def __init__(self, core: wiring.Component, memory_mhz: float = FASTEST_MHZ, sdram: Sdram = X16) -> None:
         if not 10 <= memory_mhz <= FASTEST_MHZ:
             raise ValueError(f"The memory's clock must be from 10 to {FASTEST_MHZ:g} MHz, not {memory_mhz:g}")
+        port_bytes = port_bytes_of(core)
+        assert port_bytes
+        sdram.check_port(port_bytes)
+        self._port_bytes = port_bytes
         self._core = core
         self._memory_mhz = memory_mhz
         self._sdram = sdram
@@ -47,11 +48,13 @@ class WithSdram(wiring.Component):
     def elaborate(self, platform: Platform | None) -> Module:
         m = Module()
         sdram = self._sdram
+        port_bytes = self._port_bytes
+        in_memory = DomainRenamer("memory")
         m.submodules.core = core = self._core
-        m.submodules.crossing = crossing = MemoryCrossing()
-        m.submodules.sdram_controller = controller = DomainRenamer("memory")(SdramController(self._memory_mhz, sdram))
-        m.submodules.sdram_capture = capture = DomainRenamer("memory")(ReadCapture(sdram.word_bits))
-        m.submodules.sdram_calibration = calibration = DomainRenamer("memory")(Calibration(sdram))
+        m.submodules.crossing = crossing = MemoryCrossing(port_bytes)
+        m.submodules.sdram_controller = controller = in_memory(SdramController(self._memory_mhz, sdram, port_bytes))
+        m.submodules.sdram_capture = capture = in_memory(ReadCapture(sdram.word_bits, port_bytes))
+        m.submodules.sdram_calibration = calibration = in_memory(Calibration(sdram, port_bytes))
         wiring.connect(m, core.memory, crossing.port)
         pass_through(m, self, core, self._shared)
 

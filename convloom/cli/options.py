@@ -24,7 +24,7 @@ Models = Annotated[list[Path] | None, typer.Argument(metavar="[MODEL...]", help=
 
 Board = Annotated[str | None, _option("--board", "NAME", "One of `convloom boards` to plan for, or your own FILE.py.")]
 OwnBoard = Annotated[str | None, _option("--board", "FILE.py", "Your own board's file, which --load needs.")]
-_BUDGET = "multipliers=N,ram=KIB[,bandwidth=MB/S][,luts=N]"
+_BUDGET = "multipliers=N,ram=KIB[,bandwidth=MB/S][,port=BYTES][,luts=N]"
 Budget = Annotated[str | None, _option("--budget", "LIMITS", f"Plan for any chip, within {_BUDGET}.")]
 Design = Annotated[Path | None, _option("--design", "DIR", "Use the hardware that `verilog` or `build` wrote here.")]
 Objective = Annotated[str | None, _option("--objective", "latency|throughput", "What to plan for. Default: latency.")]

@@ -122,7 +122,9 @@ def _engines(summary: Summary) -> None:
     for model in summary["models"]:
         if model["calibration"]:
             _line(model["calibration"]["text"])
-    memory = f", with the SDRAM at {summary['memory_mhz']:g} MHz" if summary["memory_mhz"] else ""
+    memory = ""
+    if summary["memory_mhz"]:
+        memory = f", with the SDRAM at {summary['memory_mhz']:g} MHz on a port of {summary['port_bytes']} bytes"
     _line(f"Design {summary['design_id']:08x} for {summary['board']}, {summary['scale_bits']}-bit scales{memory}\n")
     if summary["predicted_cycles"] is not None:  # a Design of an earlier format has no predictions
         _table(tables.engines(summary))

@@ -124,11 +124,13 @@ def _bench(plan: Plan, known: Mapping[Compiled, KnownByModel], bus: str, top: st
             edges.append(len(vectors))
         runs.append(edges)
         cycles += _SAMPLES * sum(compiled.prediction.latencies)
+    port_bytes = plan.design.port_bytes if plan.design.memory else None
     bench = _render(
         "bench.v",
         top=top,
         bus=bus,
-        ports=_ports(bus, off_chip=plan.design.memory is not None),
+        ports=_ports(bus, port_bytes),
+        port_bytes=port_bytes,
         registers={register.name: register for register in register_map.REGISTERS},
         ready=Status.READY.value,
         memory_bytes=max(memory_bytes(compiled) for compiled in known),
@@ -139,11 +141,11 @@ def _bench(plan: Plan, known: Mapping[Compiled, KnownByModel], bus: str, top: st
     return {f"{top}_tb.v": bench, f"{top}_tb.hex": "".join(vectors).encode()}
 
 
-def _ports(bus: str, *, off_chip: bool) -> list[dict[str, Any]]:
+def _ports(bus: str, port_bytes: int | None) -> list[dict[str, Any]]:
     """The core's ports, and whether the bench drives each."""
     return [
         {"name": "_".join(path), "width": Shape.cast(member.shape).width, "driven": member.flow == wiring.In}
-        for path, member in bus_signature(bus, off_chip=off_chip).members.flatten()
+        for path, member in bus_signature(bus, port_bytes).members.flatten()
         if member.is_port
     ]
 

@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from convloom.hw.ports import BEAT_BYTES
 from convloom.hw.table import Into, Kind
 from convloom.planner.allocation.problem import Outcome, roofline
 from convloom.planner.design import Design
@@ -20,7 +19,6 @@ from convloom.summary import Summary
 _UNITS = {Kind.LOAD: "input", Kind.COMPUTE: "array", Kind.STORE: "output", Kind.MOVE: "memory"}
 _SHORTEST_LABELLED = 0.02  # of the axis; a shorter bar has no room for its label
 _CROWDED_BARS = 400  # in one lane; from this many on, their white edges would hide them
-_LONG_TRANSFER_BEATS = 1024  # over which the SDRAM's bandwidth is averaged
 _LEGEND_ABOVE: Any = {"fontsize": 8, "loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 4, "frameon": False}
 
 
@@ -58,8 +56,7 @@ def draw_roofline(axes: Axes, design: Design, layers: Sequence[Summary]) -> None
         _draw_layers(axes, [layer for layer in computing_layers if layer["engine"] == engine], _colour(engine))
     if memory := design.memory:
         peak_macs = max(config.shape.macs for config in design.engines)
-        bandwidth = BEAT_BYTES * _LONG_TRANSFER_BEATS / memory.busy_cycles(_LONG_TRANSFER_BEATS)
-        roof = roofline(np.array(peak_macs), ctc_axis, np.array(bandwidth))
+        roof = roofline(np.array(peak_macs), ctc_axis, np.array(memory.bytes_per_cycle))
         axes.plot(ctc_axis, roof, "k:", label="if every byte crossed the SDRAM")
     axes.set(xscale="log", yscale="log", xlabel="CTC, operations a byte", ylabel="Operations a cycle")
     for axis in (axes.xaxis, axes.yaxis):

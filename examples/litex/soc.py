@@ -34,7 +34,9 @@ class Convloom(LiteXModule):
         self.irq = Signal()
         self.sink = stream.Endpoint([("data", 32)])
         self.source = stream.Endpoint([("data", 32), ("error", 1)])
-        self.dma = wishbone.Interface() if json.loads((folder / "design.json").read_text())["memory_bytes"] else None
+        design = json.loads((folder / "design.json").read_text())
+        port_bits = 8 * design["engines"][0].get("port_bytes", 4)
+        self.dma = wishbone.Interface(data_width=port_bits, address_width=32) if design["memory_bytes"] else None
         ports = {"i_clk": ClockSignal(), "i_rst": ResetSignal(), "o_irq": self.irq}
         for name in ("cyc", "stb", "we", "adr", "sel", "dat_w", "dat_r", "ack", "err"):
             to_slave, to_master = ("o", "i") if name in ("dat_r", "ack", "err") else ("i", "o")

@@ -8,8 +8,7 @@ from amaranth.lib.wiring import In, Out
 
 from convloom.hw.io.watchdog import Watchdog
 from convloom.hw.lib.skid import Skid
-from convloom.hw.memory_port import Burst, MemoryPort
-from convloom.hw.ports import Beat
+from convloom.hw.memory_port import Burst, memory_port
 
 _DEPTH = 16  # of one LUT RAM
 _SLACK = 5  # bursts that can still arrive once `has_space` is due to fall
@@ -74,10 +73,11 @@ class Arbiter(wiring.Component):
 
     latency = 1
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, port_bytes: int) -> None:
         if count < 1:
             raise ValueError(f"An arbiter needs at least one master, not {count}")
-        super().__init__({"masters": In(MemoryPort).array(count), "memory": Out(MemoryPort), "stuck": Out(1)})
+        port = memory_port(port_bytes)
+        super().__init__({"masters": In(port).array(count), "memory": Out(port), "stuck": Out(1)})
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -131,7 +131,7 @@ class Arbiter(wiring.Component):
             ]
 
     def _route_writes(self, m: Module, writers: _Owners) -> None:
-        m.submodules.write = write = Skid(Beat)
+        m.submodules.write = write = Skid(self.memory.write.payload.shape())
         wiring.connect(m, write.o, wiring.flipped(self.memory.write))
         m.d.comb += [
             write.i.valid.eq(_select(writers.owner, [master.write.valid for master in self.masters])),
@@ -143,7 +143,7 @@ class Arbiter(wiring.Component):
 
     def _route_reads(self, m: Module, readers: _Owners) -> Value:
         """Returns whether a beat from the memory waits for its master."""
-        m.submodules.read = read = Skid(Beat)
+        m.submodules.read = read = Skid(self.memory.read.payload.shape())
         wiring.connect(m, wiring.flipped(self.memory.read), read.i)
         m.d.comb += [
             read.o.ready.eq(_select(readers.owner, [master.read.ready for master in self.masters])),

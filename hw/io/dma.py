@@ -9,12 +9,11 @@ from amaranth.lib.wiring import In, Out
 from convloom.hw.config import EngineConfig
 from convloom.hw.io.bursts import Bursts
 from convloom.hw.lib.countdown import Countdown
-from convloom.hw.lib.filling import LATENCY, beats_of, fill, fill_signature
+from convloom.hw.lib.filling import LATENCY, fill, fill_signature
 from convloom.hw.lib.pipeline import delay, register
 from convloom.hw.lib.skid import Skid
 from convloom.hw.loader import Delivery, is_for, loaded
-from convloom.hw.memory_port import MemoryPort
-from convloom.hw.ports import Beat
+from convloom.hw.memory_port import memory_port
 from convloom.hw.table import Into, buffers, table_of
 
 _QUEUE = 16  # words on their way out
@@ -68,12 +67,13 @@ class Dma(wiring.Component):
         self.config = config
         self.read_latency = read_latency
         self.tilings = buffers(config)
+        self.beat_bits = 8 * config.port_bytes
         super().__init__(
             {
                 "job": In(table_of(config).move),
                 "start": In(1),
                 "done": Out(1),
-                "memory": Out(MemoryPort),
+                "memory": Out(memory_port(config.port_bytes)),
                 **{into.name.lower(): Out(fill_signature(tiling)) for into, tiling in self.tilings.items()},
                 "pause": In(1),
                 "steal": Out(1),
@@ -113,11 +113,11 @@ class Dma(wiring.Component):
 
     def _fetch(self, m: Module, address: Signal) -> Signal:
         """Gathers the beats that come into words. The result is high for a cycle after each word's last beat."""
-        m.submodules.beats = beats = Skid(Beat)
+        m.submodules.beats = beats = Skid(self.beat_bits)
         wiring.connect(m, wiring.flipped(self.memory.read), beats.i)
         sizes = [1] * len(Into)  # the beats of a word, by the value of `job.into`
         for into, tiling in self.tilings.items():
-            sizes[into.value] = beats_of(tiling)
+            sizes[into.value] = self.config.port_beats(tiling)
         size = Signal(range(max(sizes) + 1), reset_less=True)
         m.d.sync += size.eq(Array(sizes)[self.job.into.as_value()])
         chosen = {into: register(m, self.job.into == into, f"to_{into.name.lower()}") for into in self.tilings}
@@ -147,9 +147,11 @@ class Dma(wiring.Component):
         name = into.name.lower()
         header = self.delivery.header
         addressed = is_for(header, self.config, into)
-        valid = register(m, self.delivery.valid & addressed, f"pinning_{name}")
+        valid = register(m, self.delivery.ends_port_beat & addressed, f"pinning_{name}")
         whole = register(m, self.delivery.whole & addressed, f"pinned_{name}")
-        beat = register(m, self.delivery.beat, f"pinned_{name}_beat")
+        beat = Signal(self.beat_bits, name=f"pinned_{name}_beat", reset_less=True)
+        with m.If(self.delivery.valid):
+            m.d.sync += beat.eq(Cat(beat[len(self.delivery.beat) :], self.delivery.beat))
         address = register(m, header.address[: len(getattr(self, name).address)], f"pinned_{name}_address")
         return _Beats(
             beat=Mux(valid, beat, fetched.beat),
@@ -162,9 +164,9 @@ class Dma(wiring.Component):
         """Reads words while the queue has space, and cuts them into beats. The result marks the job's last beat."""
         gap = 1 + table_of(self.config).read.latency  # from `steal` to the gap in the reader's addresses
         width = self.config.maps.width
-        beats = beats_of(self.config.maps)
+        beats = self.config.port_beats(self.config.maps)
         m.submodules.queue = queue = fifo.SyncFIFOBuffered(width=width + 1, depth=_QUEUE + 1)
-        m.submodules.port = port = Skid(Beat)
+        m.submodules.port = port = Skid(self.beat_bits)
         wiring.connect(m, port.o, wiring.flipped(self.memory.write))
 
         owed = Signal(range(_QUEUE + 1))  # words in the queue, or on their way there
@@ -187,7 +189,7 @@ class Dma(wiring.Component):
         last = Signal(init=beats == 1)
         m.d.comb += [
             port.i.valid.eq(queue.r_rdy),
-            port.i.payload.eq(queue.r_data[:width].word_select(index, Beat.width)),
+            port.i.payload.eq(queue.r_data[:width].word_select(index, self.beat_bits)),
             queue.r_en.eq(port.i.ready & last),
         ]
         with m.If(port.i.valid & port.i.ready):

@@ -9,15 +9,9 @@ from amaranth.lib.wiring import Out
 
 from convloom.hw.lib.buffer import Tiling
 from convloom.hw.lib.pipeline import delay, gather, register
-from convloom.hw.ports import Beat
 
 _SPREAD = 2  # cycles for an enable to cross the chip
 LATENCY = _SPREAD + 2  # from a word's last beat to its data
-
-
-def beats_of(tiling: Tiling) -> int:
-    """The beats that make one of a buffer's words."""
-    return ceil(tiling.width / Beat.width)
 
 
 def fill_signature(tiling: Tiling) -> wiring.Signature:
@@ -36,7 +30,7 @@ def fill(m: Module, port: Any, lead: int, beat: Value, valid: Value, whole: Valu
 
     `whole` and `address` come with a word's last beat. The port's data follows its write by `lead` cycles.
     """
-    beats = ceil(len(port.data) / Beat.width)
+    beats = ceil(len(port.data) / len(beat))
     late_beat = register(m, beat, f"{name}_beat")
     late_valid = register(m, valid, f"{name}_valid")
     m.d.comb += [

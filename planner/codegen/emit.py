@@ -39,11 +39,12 @@ def _on_chip_entries(schedule: Schedule, tables: Tables) -> Iterator[bytes]:
         for kernel in kernels:
             words = Words(kernel, config)
             for into, start in schedule.layout.constants[kernel].items():
-                yield _entries(config.in_core.number, Target[into.name], _in_beats(words.of(into)), start)
+                yield _entries(config.in_core.number, Target[into.name], _in_beats(words.of(into), BEAT_BYTES), start)
 
 
 def _off_chip_entries(schedule: StreamedSchedule, tables: Tables) -> Iterator[bytes]:
     """Each engine gets the first page of its table and its pinned constants, and fetches all else from the memory."""
+    port_bytes = schedule.engines[0].port_bytes
     stored_rows = []
     for engine, rows in enumerate(tables):
         if schedule.rows[engine]:
@@ -57,25 +58,30 @@ def _off_chip_entries(schedule: StreamedSchedule, tables: Tables) -> Iterator[by
         return Words(kernel, schedule.engines[engine])
 
     def beats_of(block: Block) -> Bytes:
-        return _in_beats(words_of(block.kernel, block.owner.engine).of(block.into, block.ranges))
+        return _in_beats(words_of(block.kernel, block.owner.engine).of(block.into, block.ranges), port_bytes)
 
     for block, words in schedule.constants.pinned.items():
         yield _entries(block.owner.engine, Target[block.into.name], beats_of(block), words.start)
     streamed = [beats_of(block).tobytes() for block in schedule.constants.blocks]
-    yield _memory_entries(schedule.constants.start, b"".join([*streamed, *stored_rows]))
+    table = _in_beats(_table_words(stored_rows), port_bytes).tobytes()
+    yield _memory_entries(schedule.constants.start, b"".join([*streamed, table]), port_bytes)
 
 
-def _memory_entries(start: int, contents: bytes) -> bytes:
+def _memory_entries(start: int, contents: bytes, port_bytes: int) -> bytes:
     """From the beat `start` of off-chip memory. The loader writes that in whole bursts."""
     lead = start % BLOCK_BEATS
-    image = bytes(lead * BEAT_BYTES) + contents
-    burst_bytes = BLOCK_BEATS * BEAT_BYTES
+    image = bytes(lead * port_bytes) + contents
+    burst_bytes = BLOCK_BEATS * port_bytes
     bursts = np.frombuffer(image + bytes(-len(image) % burst_bytes), "u1").reshape(-1, burst_bytes)
     return _entries(0, Target.MEMORY, bursts, start - lead, BLOCK_BEATS)
 
 
 def _table_entries(engine: int, rows: list[bytes]) -> bytes:
-    return _entries(engine, Target.TABLE, np.frombuffer(b"".join(rows), "u1").reshape(-1, BEAT_BYTES))
+    return _entries(engine, Target.TABLE, _table_words(rows))
+
+
+def _table_words(rows: list[bytes]) -> Bytes:
+    return np.frombuffer(b"".join(rows), "u1").reshape(-1, BEAT_BYTES)
 
 
 def _end_entry(schedule: Schedule) -> bytes:
@@ -91,9 +97,9 @@ def _entries(engine: int, target: Target, words: Bytes, start: int = 0, step: in
     return np.hstack([headers.astype("<u4")[:, None].view("u1"), words]).tobytes()
 
 
-def _in_beats(words: Bytes) -> Bytes:
+def _in_beats(words: Bytes, beat_bytes: int) -> Bytes:
     """Filled up to whole beats."""
-    return np.pad(words, ((0, 0), (0, -words.shape[-1] % BEAT_BYTES)))
+    return np.pad(words, ((0, 0), (0, -words.shape[-1] % beat_bytes)))
 
 
 def _beat(value: int) -> bytes:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from convloom.hw.config import EngineConfig
-from convloom.hw.lib.filling import beats_of
 from convloom.hw.table import LOOKUP_WORDS, Into, buffers
 from convloom.planner.ir import DmaTransfer, Kernel
 from convloom.planner.mapping.assignment import AssignedOp, Owner
@@ -148,7 +147,7 @@ class StreamedConstants:
         }
         self._present[buffer][block] = words
 
-        beats = size * beats_of(tiling)
+        beats = size * self.engines[owner.engine].port_beats(tiling)
         if block not in self.blocks:
             self.blocks[block] = self.end
             self.end += beats

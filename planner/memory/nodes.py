@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import cycle
 
 from convloom.hw.config import ROWS
-from convloom.hw.lib.filling import beats_of
 from convloom.hw.table import Into, Kind
 from convloom.planner.ir import Box, DmaTransfer, FeatureMap, Kernel, Load, Operation, Store
 from convloom.planner.mapping.assignment import Owner
@@ -253,7 +252,8 @@ class NodeBuilder:
         self, served: Operation, feature_map: FeatureMap, box: Box, slot: Place, owner: Owner, *, write: bool
     ) -> None:
         """Moves a box of an external map into its slot, or with `write` out of it."""
-        word_beats = beats_of(self.plan.engines[owner.engine].maps)
+        config = self.plan.engines[owner.engine]
+        word_beats = config.port_beats(config.maps)
         run = len(box.columns) * word_beats
         lines = len(box.rows), box.width * word_beats
         groups = len(box.groups), feature_map.pixels * word_beats

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from convloom.hw.config import EngineConfig
 from convloom.hw.loader import BLOCK_BEATS
-from convloom.hw.ports import BEAT_BYTES
 from convloom.hw.table import Into, Kind, table_of
 from convloom.planner.ir import DmaTransfer
 from convloom.planner.mapping.assignment import Models
@@ -52,7 +51,7 @@ def stream(models: Models, engines: tuple[EngineConfig, ...], streamed: Streamed
         edges = list(accumulate(map(len, pages), initial=0))
         all_pages.append(list(map(range, edges, edges[1:])))
         address += sum(row.beats(config) for row in tables[-1])
-    memory_bytes = (address + BLOCK_BEATS) * BEAT_BYTES
+    memory_bytes = (address + BLOCK_BEATS) * engines[0].port_bytes
     return StreamedSchedule(models, engines, layout, tables, plan, constants, all_pages, memory_bytes)
 
 

@@ -5,7 +5,6 @@ from math import ceil
 from typing import NamedTuple
 
 from convloom.hw.config import EngineConfig
-from convloom.hw.lib.filling import beats_of
 from convloom.hw.ports import BEAT_BYTES
 from convloom.hw.table import table_of
 from convloom.planner.ir import Kernel, Load
@@ -99,8 +98,8 @@ class _Constants(NamedTuple):
 def _constants(plan: SpillingPlan, kernel: Kernel, owner: Owner) -> _Constants:
     config = plan.engines[owner.engine]
     words = weight_words(kernel, config.shape)
-    weights = plan.memory.busy_cycles(words * beats_of(config.weights)) + MOVE_CYCLES
-    scales = plan.memory.busy_cycles(scale_words(kernel, config.shape) * beats_of(config.scales)) + MOVE_CYCLES
+    weights = plan.memory.busy_cycles(words * config.port_beats(config.weights)) + MOVE_CYCLES
+    scales = plan.memory.busy_cycles(scale_words(kernel, config.shape) * config.port_beats(config.scales)) + MOVE_CYCLES
     pinned_share = plan.pins.weight_shares.get((owner, kernel.layer), 0)
     saved = pinned_share * weights + plan.pins.scale_shares.get(owner.engine, 0) * scales
     buffer_share = (1 - pinned_share) * words / plan.pins.streaming[owner.engine].weights

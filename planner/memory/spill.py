@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 from convloom.hw.config import EngineConfig
-from convloom.hw.lib.filling import beats_of
 from convloom.model.errors import ConvloomError
 from convloom.planner.ir import FeatureMap, Kernel, Load, cache_on_kernel
 from convloom.planner.mapping.assignment import AssignedOp, Owner
@@ -133,7 +132,7 @@ class SpillingPlan(MemoryPlan):
     @property
     def map_beats(self) -> int:
         """In a word of the maps."""
-        return beats_of(self.engines[0].maps)
+        return self.engines[0].port_beats(self.engines[0].maps)
 
 
 @cache_on_kernel

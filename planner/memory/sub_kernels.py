@@ -6,7 +6,6 @@ from itertools import product
 from math import ceil, prod
 
 from convloom.hw.config import ROWS, EngineConfig
-from convloom.hw.lib.filling import beats_of
 from convloom.hw.table import table_of
 from convloom.planner.ir import Box, FeatureMap, Kernel, Mode
 from convloom.planner.mapping.ranges import chunks
@@ -194,10 +193,10 @@ class Splitter:
             scale_loads = parts[0] if groups_first or parts[0] == 1 else parts[0] * areas
             source_loads = areas if dense and passes == 1 and (areas == 1 or not groups_first) else sub_kernels
             moves = (
-                (weight_loads if len(kernel.weights) > 1 else 1, weights * beats_of(config.weights)),
-                (scale_loads if scales > 1 else 1, scales * beats_of(config.scales)),
-                (source_loads * self.fetched, source * beats_of(config.maps)),
-                (parts[0] * areas * self.spilled, target * beats_of(config.maps)),
+                (weight_loads if len(kernel.weights) > 1 else 1, weights * config.port_beats(config.weights)),
+                (scale_loads if scales > 1 else 1, scales * config.port_beats(config.scales)),
+                (source_loads * self.fetched, source * config.port_beats(config.maps)),
+                (parts[0] * areas * self.spilled, target * config.port_beats(config.maps)),
             )
             orders.append(
                 (sum(count * beats for count, beats in moves), sum(count for count, _ in moves), groups_first)

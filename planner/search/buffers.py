@@ -105,9 +105,24 @@ def least_off_chip(
 def off_chip(
     shapes: Sequence[Shape], needs: Sequence[Requirements], budget: Budget, scale_bits: int
 ) -> Iterator[Engines]:
+    """Ways to size the engines. A narrower memory port is among them only where it leaves room for other buffers."""
+    assert budget.memory
+    seen = set()
+    for port_bytes in budget.memory.port_choices(shapes[0].m):
+        for engines in _shares_of_ram(shapes, needs, budget, scale_bits, port_bytes):
+            depths = tuple((config.map_depth, config.weight_depth) for config in engines)
+            if depths not in seen:
+                seen.add(depths)
+                yield engines
+
+
+def _shares_of_ram(
+    shapes: Sequence[Shape], needs: Sequence[Requirements], budget: Budget, scale_bits: int, port_bytes: int
+) -> Iterator[Engines]:
     """Ways to share the block RAMs between weights and maps: for each depth of weights, the deepest maps that fit."""
     for weight_words in _weight_depths(least_off_chip(shapes, needs, budget, scale_bits), needs, budget):
-        engines = least_off_chip(shapes, needs, budget, scale_bits, weight_words)
+        least = least_off_chip(shapes, needs, budget, scale_bits, weight_words)
+        engines = tuple(replace(config, port_bytes=port_bytes) for config in least)
         if not fits(engines, budget):
             return
         for depths in sorted(_map_depths(engines, needs, budget), key=sum, reverse=True):

@@ -32,12 +32,8 @@ class Candidate:
             budget.name, engines, request.clock_mhz, objective=request.objective, strategies=tuple(strategies)
         )
         if engines[0].off_chip and budget.memory:
-            design = replace(
-                design,
-                memory_mhz=request.memory.memory_mhz,
-                memory_bytes=budget.memory.bytes,
-                sdram=budget.memory.sdram,
-            )
+            memory = request.memory_for(design.port_bytes)
+            design = replace(design, memory_mhz=memory.memory_mhz, memory_bytes=budget.memory.bytes, sdram=memory.sdram)
         used = on_board(engines, budget)
         size = used.luts / budget.chip.luts + _RAM_WEIGHT * used.block_rams / budget.chip.block_rams
         return cls(design, cycles, size, cycles * slowdown(used.luts, budget))

@@ -5,7 +5,7 @@ from math import inf
 
 import numpy as np
 
-from convloom.hw.ports import BEAT_BYTES, MAX_ENGINES
+from convloom.hw.ports import MAX_ENGINES
 from convloom.model.errors import ConvloomError
 from convloom.planner.allocation.ctc import fewest_groups
 from convloom.planner.allocation.problem import Outcome
@@ -98,7 +98,7 @@ def _least_cycles_off_chip(request: Request, least: int) -> float:
     streamed = max(0, least - int(_MOST_PINNED * request.budget.block_ram_bytes))
     shapes = list(OffChipEvaluator(request).shapes(1))
     computing = least_cycles(request.models, shapes).sum(axis=0)
-    return max(request.memory.busy_cycles(streamed // BEAT_BYTES), float(computing.min(initial=inf)))
+    return max(streamed / request.memory.bytes_per_cycle, float(computing.min(initial=inf)))
 
 
 def least_bytes(models: Models) -> int:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from convloom.hw.config import ROWS, Shape
 from convloom.hw.lib.buffer import Tiling
-from convloom.hw.ports import BEAT_BYTES
 from convloom.planner.allocation.ctc import Group
 from convloom.planner.allocation.problem import Allocation, Floats, Problem
 from convloom.planner.mapping.assignment import KernelGroup, layers_of
@@ -35,7 +34,6 @@ from convloom.planner.timing.bounds import ROW_CYCLES, buffer_bandwidth, operati
 _CONTROL_BLOCKS = 4  # of an engine's table and counters
 _MAP_LUTS = 40  # for each block RAM of the maps
 _GROUPINGS = 30  # the most to try, for one count of engines
-_LONG_TRANSFER_BEATS = 1024  # a transfer this long shows the memory's steady rate
 _LEAST_STRIPE_PIXELS = 16  # in a map that is one pixel row
 
 
@@ -202,7 +200,7 @@ class Estimates:
         """Of the off-chip memory."""
         if not self.memory:
             return 0
-        return self.memory.busy_cycles(_LONG_TRANSFER_BEATS) / _LONG_TRANSFER_BEATS / BEAT_BYTES
+        return 1 / self.memory.bytes_per_cycle
 
     @cached_property
     def _memory_cycles(self) -> Floats:

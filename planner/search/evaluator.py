@@ -70,5 +70,5 @@ class Evaluator(ABC):
             )
 
     def cycles(self, schedules: Sequence[Schedule]) -> int:
-        memory = self.request.memory if self.off_chip else None
+        memory = self.request.memory_for(schedules[0].engines[0].port_bytes) if self.off_chip else None
         return sum(predict(schedule, memory).objective_cycles(self.request.objective) for schedule in schedules)

@@ -80,7 +80,8 @@ class MultiEngineSearch:
             map_blocks = max(self.count * one_bank, request.budget.chip.block_rams // 2)
         else:
             map_blocks = self.count * one_bank * _MAP_BANKS
-        return Estimates(request, shapes, layer_cycles(request.models, shapes), map_blocks, self.memory)
+        memory = self.memory and request.memory_for(shapes[0].m)
+        return Estimates(request, shapes, layer_cycles(request.models, shapes), map_blocks, memory)
 
     def _propose(self, estimates: Estimates, seeds: Sequence[Groups] = ()) -> list[_Proposal]:
         """The best grouping by CTC stays a seed under tighter budgets, where only its neighbours may fit well."""

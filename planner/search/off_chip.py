@@ -61,9 +61,10 @@ class OffChipEvaluator(Evaluator):
         request = self.request
         assert request.budget.memory
         available = request.budget.memory.bytes
+        memory = request.memory_for(engines[0].port_bytes)
         try:
             pairs = zip(request.programs, strategies, strict=True)
-            costed = [plan_off_chip(models, engines, strategy, request.memory) for models, strategy in pairs]
+            costed = [plan_off_chip(models, engines, strategy, memory) for models, strategy in pairs]
             needed = max(plan.least_bytes for plan, _ in costed)
             if needed > available:
                 refusal = request.too_large(f"{needed:,} bytes of off-chip memory, and there are {available:,}")

@@ -1,9 +1,10 @@
 """What a chip offers, and what a Design takes of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from convloom.hw.memory_port import PORT_BYTES
 from convloom.model.errors import ConvloomError
-from convloom.planner.target.sdram import X16, Sdram
+from convloom.planner.target.sdram import Sdram
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,17 @@ class Memory:
     clock_mhz: float  # unless a slower one is asked for
     clock_range_mhz: tuple[float, float]
     reserved: Resources  # for its controller, in a Design that uses it
-    sdram: Sdram = X16
+    widening: Resources  # more for each 4 bytes of the port beyond the first
+    sdram: Sdram
+    port_bytes: int  # of the widest port that it serves
+
+    def port_choices(self, m: int) -> list[int]:
+        """The widths to try for engines whose words have `m` bytes, from the widest."""
+        return [port_bytes for port_bytes in reversed(PORT_BYTES) if port_bytes <= min(m, self.port_bytes)]
+
+    def for_port(self, most_bytes: int) -> "Memory":
+        """Behind the widest port that it serves, up to `most_bytes`."""
+        return replace(self, port_bytes=min(most_bytes, self.port_bytes))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from convloom.hw.config import EngineConfig
 from convloom.hw.lib.buffer import Tiling
+from convloom.hw.ports import BEAT_BYTES
 from convloom.hw.table import table_of
 from convloom.planner.target.budget import Budget, Resources
 
@@ -52,7 +53,11 @@ def reserved(budget: Budget, *, off_chip: bool) -> Resources:
 
 def on_board(engines: Sequence[EngineConfig], budget: Budget) -> Resources:
     """What a whole Design with these engines takes."""
-    return sum(map(resources, engines), reserved(budget, off_chip=engines[0].off_chip))
+    used = sum(map(resources, engines), reserved(budget, off_chip=engines[0].off_chip))
+    if budget.memory:
+        for _ in range(BEAT_BYTES, engines[0].port_bytes, BEAT_BYTES):
+            used += budget.memory.widening
+    return used
 
 
 def resources(config: EngineConfig) -> Resources:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
+from convloom.hw.ports import BEAT_BYTES
+
 FASTEST_MHZ = 400 / 3  # a cycle of 7.5 ns, which every listed chip is rated for
-ROW_BEATS = 256
 BEAT_CYCLES = 2
 REFRESH_BATCH = 4  # refreshes that share one closing and opening of the rows
 REFRESH_US = 7.8  # for one refresh, on average
@@ -20,16 +21,19 @@ _OPEN_CYCLES = 8  # to change a bank's row. The burst before hides them, unless 
 _ROW_CYCLES = 10  # the least from one change of row to the next
 _WRITE_CYCLES = 7.5  # a write's start, less the beats that still wait in the queue at its end
 _QUEUED_BEATS = 15
+_LONG_TRANSFER_BEATS = 1024  # which shows the steady rate
 
 # These three add up to a read's latency.
 _READ_CYCLES = 23
 _READ_ENGINE_CYCLES = 5
 _BOARD_US = 0.03
 
+_ALLOWED = {"word_bits": (16, 32, 64), "banks": (2, 4), "rows": (2048, 4096, 8192), "first_refreshes": (4, 8)}
+
 
 @dataclass(frozen=True)
 class Sdram:
-    """A board's SDR SDRAM, or its chips side by side. The first KiB of each row is used."""
+    """A board's SDR SDRAM, or its chips side by side. Only a budget's memory has words of 64 bits."""
 
     word_bits: int
     banks: int
@@ -37,18 +41,32 @@ class Sdram:
     first_refreshes: int = 8  # the least that it needs at start-up; the controller gives every chip 8
 
     def __post_init__(self) -> None:
-        allowed = {"word_bits": (16, 32), "banks": (2, 4), "rows": (2048, 4096, 8192), "first_refreshes": (4, 8)}
-        for name, values in allowed.items():
+        for name, values in _ALLOWED.items():
             value = getattr(self, name)
             if type(value) is not int or value not in values:
                 raise ValueError(f"An SDRAM's {name} must be {' or '.join(map(str, values))}, not {value!r}")
 
     @property
     def bytes(self) -> int:
-        return 4 * ROW_BEATS * self.banks * self.rows
+        return self.row_bytes * self.banks * self.rows
+
+    @property
+    def row_bytes(self) -> int:
+        """That are used of each row: a KiB, but at least 256 words, so that no burst crosses a row."""
+        return max(1024, 256 * self.word_bits // 8)
+
+    @property
+    def port_bytes(self) -> int:
+        """Of the port that takes a word in every cycle."""
+        return BEAT_CYCLES * self.word_bits // 8
+
+    def check_port(self, port_bytes: int) -> None:
+        """A beat is two words or, at half the rate, one."""
+        if port_bytes not in (self.port_bytes, self.port_bytes // 2):
+            raise ValueError(f"An SDRAM of {self.word_bits} bits cannot serve a port of {port_bytes} bytes")
 
 
-# The ULX3S's SDRAM. A budget's memory is this one, unless it names another.
+# The ULX3S's SDRAM.
 X16 = Sdram(word_bits=16, banks=4, rows=8192, first_refreshes=4)
 
 
@@ -66,13 +84,14 @@ def refresh_period(memory_mhz: float) -> int:
 class OpenRows:
     """The row that each bank has open, as far as the ends of the transfers show it."""
 
-    def __init__(self, banks: int) -> None:
-        self._banks = banks
+    def __init__(self, timing: "MemoryTiming") -> None:
+        self._banks = timing.sdram.banks
+        self._row_beats = timing.row_beats
         self._row_of_bank: dict[int, int] = {}
 
     def visit(self, start: int, end: int) -> bool:
         """Notes a transfer from beat `start` to `end`, and says whether it found its first row open."""
-        rows = range(start // ROW_BEATS, (end - 1) // ROW_BEATS + 1)
+        rows = range(start // self._row_beats, (end - 1) // self._row_beats + 1)
         was_open = self._row_of_bank.get(rows[0] % self._banks) == rows[0]
         for row in rows[-self._banks :]:
             self._row_of_bank[row % self._banks] = row
@@ -88,7 +107,17 @@ class MemoryTiming:
 
     engine_mhz: float
     memory_mhz: float
-    banks: int = X16.banks
+    sdram: Sdram = X16
+    port_bytes: int = BEAT_BYTES
+
+    @cached_property
+    def row_beats(self) -> int:
+        return self.sdram.row_bytes // self.port_bytes
+
+    @property
+    def bytes_per_cycle(self) -> float:
+        """Of a long transfer."""
+        return self.port_bytes * _LONG_TRANSFER_BEATS / self.busy_cycles(_LONG_TRANSFER_BEATS)
 
     def busy_cycles(self, beats: int, runs: int = 1, stride: int | None = None) -> float:
         """What the transfer adds to a queue of others in the same direction."""
@@ -144,8 +173,10 @@ class MemoryTiming:
 
     def _row_change_chances(self, beats: int, stride: int | None) -> tuple[float, float]:
         """How likely a run is to start in a new row, and in a new row of the bank where the run before it ended."""
+        banks = self.sdram.banks
         if stride is None:
-            return 1.0, 1 / self.banks
-        rows_apart = max(0.0, abs(stride) / ROW_BEATS - (beats - 1) // ROW_BEATS)  # from the row in which a run ends
-        nearest_in_same_bank = self.banks * max(1, round(rows_apart / self.banks))  # rows go to the banks in turn
+            return 1.0, 1 / banks
+        rows_crossed = (beats - 1) // self.row_beats
+        rows_apart = max(0.0, abs(stride) / self.row_beats - rows_crossed)  # from the row in which a run ends
+        nearest_in_same_bank = banks * max(1, round(rows_apart / banks))  # rows go to the banks in turn
         return min(1.0, rows_apart), max(0.0, 1 - abs(rows_apart - nearest_in_same_bank))

@@ -42,7 +42,7 @@ class SharedMemory:
     free: int = 0  # the cycle from which it can serve the next
 
     def __post_init__(self) -> None:
-        self.open_rows = OpenRows(self.timing.banks)
+        self.open_rows = OpenRows(self.timing)
 
 
 class RowTimes:

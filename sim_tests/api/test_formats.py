@@ -53,6 +53,7 @@ def test_a_saved_program_gives_its_saved_results_on_the_designs_rtl(name):
         word_bytes=plan.design.word_bytes,
         engines=len(plan.design.engines),
         patience=10**6,
+        memory_mhz=plan.design.memory_mhz or plan.design.clock_mhz,
     )
     assert_array_equal(loaded.decode(np.array(run.outputs)), known["results"], strict=True)
     if "y" in known:  # the off-chip model has random weights, and so no labels

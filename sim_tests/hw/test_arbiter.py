@@ -14,7 +14,7 @@ def share(bursts, rng, stall=0.0, latency=0):
 
     Returns the (cycle, value) of all that moved, by stream. A stream's key is its name, and its master or "memory".
     """
-    arbiter = Arbiter(len(bursts))
+    arbiter = Arbiter(len(bursts), port_bytes=4)
     moved = defaultdict(list)
     queues = {("read", "memory"): []}  # what each stream has to send, and from which cycle on
     for master, own in enumerate(bursts):

@@ -11,7 +11,6 @@ from convloom.hw.io.bursts import Bursts
 from convloom.hw.io.dma import Dma
 from convloom.hw.io.map_buffer import MapBuffer
 from convloom.hw.lib.address_generator import Walk
-from convloom.hw.lib.filling import beats_of
 from convloom.hw.loader import BLOCK_BEATS, Header, Loader, Target
 from convloom.hw.memory_port import MAX_BURST
 from convloom.hw.ports import Status
@@ -19,9 +18,10 @@ from convloom.hw.table import Into, buffers, table_of
 from support.blocks import late, memory, pulses, run_block, sender, transfers
 from support.designs import small_engine
 
-CONFIGS = {str(shape): small_engine(*shape, off_chip=True, lookup_depth=256) for shape in [(1, 4, 1, 1), (1, 16, 2, 2)]}
+NARROW = small_engine(1, 4, 1, 1, off_chip=True, lookup_depth=256)
+WIDE = small_engine(1, 16, 2, 2, off_chip=True, lookup_depth=256, port_bytes=8)
+CONFIGS = {"narrow": NARROW, "wide": WIDE}
 on_every_engine = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
-NARROW, WIDE = CONFIGS.values()
 READ_LATENCY = 5
 WRITE_PORT = ["memory.write.valid", "memory.write.payload"]
 
@@ -45,8 +45,12 @@ def commanded(record, name, write):
     return np.concatenate([address + np.arange(limit + 1) for address, limit in zip(addresses, limits, strict=True)])
 
 
+def random_beats(config, shape, rng):
+    return rng.integers(0, 256**config.port_bytes, shape, f"<u{config.port_bytes}")
+
+
 def joined(beats):
-    return int.from_bytes(beats.astype("<u4").tobytes(), "little")
+    return int.from_bytes(beats.tobytes(), "little")
 
 
 @pytest.mark.parametrize("rate", [1, 0.3])
@@ -74,7 +78,7 @@ def test_dma_fills_a_buffer(config, into, stalled, rng):
     words = 12
     address = 37
     tiling = getattr(config, name)
-    beats = rng.integers(0, 2**32, (words, beats_of(tiling)))
+    beats = random_beats(config, (words, config.port_beats(tiling)), rng)
     cycles = 3 * beats.size + 60
     first = Dma.first_command(config, write=False)
     offers, pause = rng.random((2, cycles)) < ([[0.6], [0.3]] if stalled else [[1], [0]])
@@ -93,7 +97,7 @@ def test_dma_fills_a_buffer(config, into, stalled, rng):
     assert not record["steal"].any()
     assert_array_equal(np.flatnonzero(record["done"]), times[-1:] + lead - Dma.latency + Dma.last_beat)
     assert into is not Into.MAPS or not pause[times - Dma.latency].any()
-    assert stalled or (np.diff(times) == beats_of(tiling)).all()
+    assert stalled or (np.diff(times) == config.port_beats(tiling)).all()
 
 
 @on_every_engine
@@ -101,8 +105,8 @@ def test_dma_fills_a_buffer(config, into, stalled, rng):
 def test_dma_sends_a_map(config, rate, rng):
     words = 45
     address = 200
-    size = beats_of(config.maps)
-    contents = rng.integers(0, 2**32, (config.maps.depth, size))
+    size = config.port_beats(config.maps)
+    contents = random_beats(config, (config.maps.depth, size), rng)
     cycles = round(1.5 * words * max(size / rate, 2)) + 60
     job = move(config, 120, words * size, into=Into.MAPS, write=1, address=address, words=words)
     drive = {"job": job, "start": pulses(0), "word": memory("address", list(map(joined, contents)), READ_LATENCY)}
@@ -169,21 +173,22 @@ def test_map_buffer_serves_whichever_unit_asks(rng):
             words[targets[who, cycle]] = values[who, cycle]
 
 
+@on_every_engine
 @pytest.mark.parametrize("rate", [1, 0.2])
-def test_loader_writes_blocks_to_memory_before_it_is_ready(rate, rng):
+def test_loader_writes_blocks_to_memory_before_it_is_ready(config, rate, rng):
     """The last header's address is off a block's edge, as if damaged. Its burst must not cross one."""
     design_id = 0xC0FFEE
     addresses = BLOCK_BEATS * np.array([5, 2, 2**17])
-    blocks = rng.integers(0, 2**32, (len(addresses), BLOCK_BEATS))
+    blocks = random_beats(config, (len(addresses), BLOCK_BEATS), rng)
     table, block, end = (Header.const({"target": to}).as_bits() for to in (Target.TABLE, Target.MEMORY, Target.END))
-    entries = np.hstack([block + addresses[:, None], blocks])
+    entries = np.hstack([block + addresses[:, None], blocks.view("<u4")])
     entries[-1, 0] += BLOCK_BEATS - 1
     body = np.array([design_id, *entries[0], table + 3, 77, *entries[1:].ravel(), end], "<u4")
     cycles = round(1.3 * len(body) / rate)
     drive = sender("i", [*body, zlib.crc32(body)], np.ones(cycles, bool))
     drive |= {f"memory.{name}.ready": rng.random(cycles) < rate for name in ("command", "write")}
     watch = ["i.ready", "status", "o.whole", "o.header", *WRITE_PORT, *command_ports("memory.command")]
-    record = run_block(Loader(design_id, [NARROW]), cycles, drive, watch)
+    record = run_block(Loader(design_id, [config]), cycles, drive, watch)
 
     moved = transfers(record, "memory.write")
     assert_array_equal(commanded(record, "memory.command", 1), (addresses[:, None] + np.arange(BLOCK_BEATS)).ravel())

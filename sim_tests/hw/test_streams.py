@@ -10,7 +10,6 @@ from convloom.hw.config import as_one_core
 from convloom.hw.core import _SETTLE, Core
 from convloom.hw.io.packer import Packer
 from convloom.hw.io.unpacker import Unpacker
-from convloom.hw.lib.filling import beats_of
 from convloom.hw.loader import Header, Loader, Target, loaded
 from convloom.hw.ports import Status
 from convloom.hw.table import table_of
@@ -109,7 +108,7 @@ def program(rng):
         header = Header.const(
             {"engine": engine, "target": Target[into.name], "address": int(rng.integers(tiling.depth))}
         )
-        entries.append([header.as_bits(), *rng.integers(0, 2**32, beats_of(tiling)).tolist()])
+        entries.append([header.as_bits(), *rng.integers(0, 2**32, ENGINES[engine].port_beats(tiling)).tolist()])
     end = Header.const({"target": Target.END, "address": SETTINGS}).as_bits()
     body = np.array([DESIGN_ID, *np.concatenate(entries), end], "<u4")
     return np.append(body, zlib.crc32(body)), entries

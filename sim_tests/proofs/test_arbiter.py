@@ -13,7 +13,7 @@ PAUSE = 6  # cycles from a command to its first beat
 @pytest.mark.parametrize("count", [3, pytest.param(1 + MAX_ENGINES, marks=pytest.mark.heavy)])
 def test_no_master_starves(count, tmp_path):
     """For all time: of any `count` cycles in which a command can go, a waiting master gets one."""
-    arbiter = Arbiter(count)
+    arbiter = Arbiter(count, port_bytes=4)
     proof = Proof(arbiter)
     commands = [master.command for master in arbiter.masters]
     turn = proof.inner("turn")
@@ -46,7 +46,7 @@ def test_no_master_starves(count, tmp_path):
 @pytest.mark.parametrize("write", [0, 1], ids=["read", "write"])
 def test_each_beat_is_its_masters_and_keeps_moving(write, count, depth, tmp_path):
     """Bursts of both directions have up to four beats, and their master's number for an address."""
-    arbiter = Arbiter(count)
+    arbiter = Arbiter(count, port_bytes=4)
     proof = Proof(arbiter)
     m = proof.m
     memory = arbiter.memory

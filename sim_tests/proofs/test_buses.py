@@ -29,7 +29,7 @@ def test_the_result_stream(tmp_path):
 
 def test_the_axi_master(tmp_path, monkeypatch):
     monkeypatch.setattr(axi, "MAX_BURST", 2)  # sizes its queue
-    master = axi.AxiMaster()
+    master = axi.AxiMaster(port_bytes=4)
     proof = Proof(master)
     bus = master.bus
     reads = proof.inner("reads")
@@ -48,7 +48,7 @@ def test_the_axi_master(tmp_path, monkeypatch):
 
 @pytest.mark.heavy
 def test_the_wishbone_master(tmp_path):
-    master = WishboneMaster()
+    master = WishboneMaster(port_bytes=4)
     proof = Proof(master)
     bus = master.bus
     proof.require("the stream rules", proof.steady(Link(bus.stb, bus.ack | bus.err, Cat(bus.we, bus.adr, bus.dat_w))))

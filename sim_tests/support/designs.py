@@ -5,6 +5,7 @@ from dataclasses import replace
 from convloom.hw.compact.config import PERIOD, CompactConfig, OnePixel
 from convloom.hw.config import EngineConfig, Shape
 from convloom.planner.design import Design
+from convloom.planner.target.sdram import Sdram
 
 BOARD = "ulx3s-85f"
 _RAMS = tuple((1024, 2**bits) for bits in range(6, 17))  # one block a buffer, which compiles quickly
@@ -29,13 +30,19 @@ def off_chip(x, m, c, q, memory_mhz, **changes):
     """A Design whose buffers are so small that small networks are cut in every way."""
     depths = {"map_depth": 512, "weight_depth": 256, "scale_depth": 64, "table_depth": 128, "reuse_depth": 64}
     config = engine(x, m, c, q, **depths | changes, sum_bits=29, off_chip=True)
-    return Design(BOARD, (config,), 100.0, memory_mhz=memory_mhz, memory_bytes=2**25)
+    sdram = Sdram(word_bits=4 * config.port_bytes, banks=4, rows=8192)
+    return Design(BOARD, (config,), 100.0, memory_mhz=memory_mhz, memory_bytes=2**25, sdram=sdram)
 
 
 # The engine's clock may change without another compilation.
 OFF_CHIP = {
     "1,4,2,4": off_chip(1, 4, 2, 4, 100.0, lookup_depth=256),
     "2,16,4,2": off_chip(2, 16, 4, 2, 50.0, table_depth=256, lookup_depth=512),
+}
+# These memories give up to a beat in each of the engine's cycles.
+WIDE_PORTS = {
+    "8 bytes": off_chip(2, 16, 4, 2, 200.0, table_depth=256, lookup_depth=512, port_bytes=8),
+    "16 bytes": off_chip(1, 16, 2, 4, 200.0, table_depth=256, lookup_depth=256, port_bytes=16),
 }
 
 

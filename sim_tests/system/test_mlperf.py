@@ -82,6 +82,8 @@ def test_mlperf_model_is_predicted_to_be_fast(name, shared):
         ("mlperf_vww_mobilenetv1", SMALL_BOARD, 214_500),
         ("tinymaix_mobilenetv1_025_96", BOARD, 147_000),
         (MOBILENET_V2, BOARD, 319_000),
+        ("mlperf_vww_mobilenetv1", "colorlight-5a-75b-r7", 197_000),  # with a port of 8 bytes
+        (MOBILENET_V2, "colorlight-5a-75b-r7", 850_000),  # with one of 4, which leaves room for its buffers
     ],
 )
 def test_a_model_with_off_chip_memory_is_predicted_to_be_fast(name, board, most_cycles, shared):

@@ -9,7 +9,7 @@ from convloom.model.tflite.file import parse
 from convloom.model.tflite.writer import write_tflite
 from support.checks import check_on, plan_on
 from support.command_line import SMALL, json_of, refusal, save
-from support.designs import OFF_CHIP
+from support.designs import OFF_CHIP, WIDE_PORTS
 from support.networks.builder import Network
 from support.networks.off_chip_cases import NAMES, network, paths
 from support.networks.random_networks import random_network
@@ -58,6 +58,30 @@ def test_streams_and_memory_may_stall(name, rng):
 @pytest.mark.parametrize("stall_seed", [None, 1])
 def test_random_network(design, clock_mhz, stall_seed, rng):
     check_on(replace(design, clock_mhz=clock_mhz), random_network(rng, layers=5), rng, stall_seed=stall_seed)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("design", WIDE_PORTS.values(), ids=WIDE_PORTS)
+@pytest.mark.parametrize("name", NAMES)
+def test_case_with_a_wide_port(design, name, rng):
+    check_on(design, network(name, rng), rng)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("design", WIDE_PORTS.values(), ids=WIDE_PORTS)
+@pytest.mark.parametrize("clock_mhz", [100.0, 137.0, 400.0])
+@pytest.mark.parametrize("stall_seed", [None, 1])
+def test_random_network_with_a_wide_port(design, clock_mhz, stall_seed, rng):
+    check_on(replace(design, clock_mhz=clock_mhz), random_network(rng, layers=5), rng, stall_seed=stall_seed)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("shape", "port_bytes"), [("1,4,2", 4), ("1,8,2", 8)])
+def test_the_colorlights_port_is_as_wide_as_the_words_allow(shape, port_bytes, rng, tmp_path):
+    model = save(tmp_path / "wide.tflite", Network(rng, (500,)).dense(400).to_bytes())
+    summary = json_of("sim", model, "--board", "colorlight-5a-75b-r7", "--shape", shape, "--engines", 1)
+    assert summary["port_bytes"] == port_bytes and summary["mismatches"] == 0
+    assert summary["cycles"] == pytest.approx(summary["predicted_cycles"], 0.05)
 
 
 @pytest.mark.parametrize(("side", "channels"), [(1500, 16), (1100, 16), (3000, 1)], ids=["map", "maps", "lanes"])

@@ -58,15 +58,16 @@ module {{ top }}_tb;
   endtask
 
 {% if memory_bytes %}
-  reg [31:0] memory [BASE / 4:(BASE + MEMORY_BYTES) / 4 - 1];
+  localparam BEAT_BYTES = {{ port_bytes }}, LOW_BITS = $clog2(BEAT_BYTES);
+  reg [8 * BEAT_BYTES - 1:0] memory [BASE / BEAT_BYTES:(BASE + MEMORY_BYTES) / BEAT_BYTES - 1];
   integer at;
-  initial for (at = BASE / 4; at < (BASE + MEMORY_BYTES) / 4; at = at + 1) memory[at] = 0;
+  initial for (at = BASE / BEAT_BYTES; at < (BASE + MEMORY_BYTES) / BEAT_BYTES; at = at + 1) memory[at] = 0;
 {% if bus == "axi" %}
-  reg [29:0] write_at = 0, read_at = 0;
+  reg [31 - LOW_BITS:0] write_at = 0, read_at = 0;
   reg [8:0] unread = 0;
   always @(posedge clk) begin
     m_axi_awready <= m_axi_awvalid && !m_axi_awready && !m_axi_wready;
-    if (m_axi_awready) {write_at, m_axi_wready} <= {m_axi_awaddr[31:2], 1'b1};
+    if (m_axi_awready) {write_at, m_axi_wready} <= {m_axi_awaddr[31:LOW_BITS], 1'b1};
     if (m_axi_bready) m_axi_bvalid <= 0;
     if (m_axi_wvalid && m_axi_wready) begin
       memory[write_at] <= m_axi_wdata;
@@ -74,12 +75,12 @@ module {{ top }}_tb;
       if (m_axi_wlast) {m_axi_wready, m_axi_bvalid} <= 2'b01;
     end
     m_axi_arready <= m_axi_arvalid && !m_axi_arready && unread == 0;
-    if (m_axi_arready) {read_at, unread} <= {m_axi_araddr[31:2], m_axi_arlen + 9'd1};
+    if (m_axi_arready) {read_at, unread} <= {m_axi_araddr[31:LOW_BITS], m_axi_arlen + 9'd1};
     if (m_axi_rready || !m_axi_rvalid) begin
       m_axi_rvalid <= unread != 0;
       if (unread != 0) begin
         {m_axi_rdata, m_axi_rlast} <= {memory[read_at], unread == 1};
-        {read_at, unread} <= {read_at + 30'd1, unread - 9'd1};
+        {read_at, unread} <= {read_at + 1'b1, unread - 9'd1};
       end
     end
   end

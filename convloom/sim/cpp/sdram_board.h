@@ -92,15 +92,16 @@ class SdramBoard {
         const int64_t half = options.period / 2;
         const int64_t lag = half + options.delay + taps * TAP;
         const int64_t rising = (edges + 1 - IN_LATENCY - OUT_LATENCY) * options.period - lag;
-        dut.sdram__sampled.set(sample(rising) | sample(rising + half) << BITS);
+        const Word samples[] = {sample(rising), sample(rising + half)};
+        dut.sdram__sampled.write(samples);
     }
 
     // The data pins at `time`. They are noise unless the chip holds them steady around it.
-    uint64_t sample(int64_t time) {
+    Word sample(int64_t time) {
         Word early, late;
         if (chip.output(time - SKEW / 2, early) && chip.output(time + SKEW / 2, late) && early == late)
             return early & ~options.stuck_data;
-        return uint32_t(time) * 2654435761u >> (32 - BITS);
+        return chip.noise(time);
     }
 
     SdramChip<BITS> chip{options.period, options.period / 2 - SKEW, options.period / 2 - SKEW};

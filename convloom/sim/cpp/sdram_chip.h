@@ -1,7 +1,7 @@
-// An SDR SDRAM with words of 16 or 32 bits that throws on a breach of its data sheet. Times are in picoseconds.
+// An SDR SDRAM with words of 16, 32 or 64 bits that throws on a breach of its data sheet. Times are in picoseconds.
 //
 // Each limit is the strictest known for the chips in docs/memory.md, which also says where a limit is a margin for a data
-// sheet that was not at hand. It has 32 MiB: tie low the lines that a chip lacks.
+// sheet that was not at hand. It has four banks of 8192 rows: tie low the lines that a chip lacks.
 #pragma once
 
 #include <algorithm>
@@ -15,13 +15,15 @@
 template <unsigned Bits>
 class SdramChip {
   public:
-    using Word = std::conditional_t<Bits == 32, uint32_t, uint16_t>;
+    using Word = std::conditional_t<Bits == 16, uint16_t, std::conditional_t<Bits == 32, uint32_t, uint64_t>>;
     enum Op { NOP = 0, STOP = 1, READ = 2, WRITE = 3, ACTIVATE = 4, PRECHARGE = 5, REFRESH = 6, MODE = 7 };
     struct Pins {
         unsigned op, bank, address;
         bool awake, unmasked, driven;
         Word word;
     };
+
+    static Word noise(uint64_t seed) { return seed * 0x9e3779b97f4a7c15u >> (64 - Bits); }
 
     // `setup` and `hold` are how long the pins are stable before and after each rising edge.
     SdramChip(int64_t period, int64_t setup, int64_t hold) : period(period) {
@@ -54,7 +56,7 @@ class SdramChip {
 
   private:
     static constexpr int64_t tCK = 7'500, tIS = 1'500, tIH = 1'000, tAC = 5'400, tHZ = 5'400, tOH = 2'000;
-    static constexpr int64_t FIRST_REFRESHES = 8, COLUMNS = 8192 / Bits;
+    static constexpr int64_t FIRST_REFRESHES = 8, COLUMNS = std::max(256u, 8192 / Bits), CELLS = 4 * 8192 * COLUMNS;
     static constexpr int64_t tRCD = 21'000, tRP = 21'000, tRAS = 45'000, tRC = 70'000, tRRD = 15'000, tWR = 15'000;
     static constexpr int64_t tRFC = 70'000, tMRD = 15'000, tRAS_MAX = 100'000'000;
     static constexpr int64_t tREFI = 7'812'500, POWER_UP = 200'000'000;
@@ -158,7 +160,7 @@ class SdramChip {
     }
 
     // What a cell holds before it is written, so that nothing can count on zeros.
-    Word blank(const Word *cell) const { return uint32_t(cell - cells.get() + 1) * 2654435761u >> (32 - Bits); }
+    Word blank(const Word *cell) const { return noise(cell - cells.get() + 1); }
 
     int64_t period, now = 0, edges = 0;
     int64_t waiting_since = period;  // the first edge of the start-up wait, from which CKE and DQM have been high
@@ -175,5 +177,5 @@ class SdramChip {
         int64_t edge = -1;
         Word word = 0;
     } launches[HISTORY];
-    std::unique_ptr<Word[], void (*)(void *)> cells{static_cast<Word *>(std::calloc(1 << 24, 2)), std::free};
+    std::unique_ptr<Word[], void (*)(void *)> cells{static_cast<Word *>(std::calloc(CELLS, Bits / 8)), std::free};
 };

@@ -16,7 +16,7 @@ from convloom.export.bus_files import register_files
 from convloom.hw.io.watchdog import Watchdog
 from convloom.sim.compiling import compile_bench
 from convloom.sources import EXAMPLE
-from support.boards.bus_cases import AWKWARD_NAME, OFF_CHIP, ON_CHIP, needs_icarus, planned
+from support.boards.bus_cases import AWKWARD_NAME, OFF_CHIP, ON_CHIP, WIDE_PORT, WIDEST_PORT, needs_icarus, planned
 from support.command_line import SMALL, json_of, refusal, save
 from support.networks.builder import Network
 from support.networks.variants import redraw
@@ -49,6 +49,15 @@ def test_cores_of_two_designs_and_twins_pass_their_benches_in_one_design(tmp_pat
     (tmp_path / "system.v").write_text(benches.replace("$finish;", "system.passed = system.passed + 1;") + system)
     run(["iverilog", "system.v", "convloom_axi.v", other / "other_axi.v"], tmp_path)
     assert run(["vvp", "a.out"], tmp_path).split().count("PASS") == 3
+
+
+@pytest.mark.heavy
+@needs_icarus
+@pytest.mark.parametrize(("bus", "design"), [("axi", WIDEST_PORT), ("wishbone", WIDE_PORT)], ids=["axi", "wishbone"])
+def test_a_core_with_a_wide_port_passes_its_bench(bus, design, tmp_path):
+    convloom.write_verilog(planned(design, "conv.tflite"), tmp_path, bus=bus)
+    run(["iverilog", f"convloom_{bus}_tb.v", f"convloom_{bus}.v"], tmp_path)
+    assert "PASS" in run(["vvp", "a.out"], tmp_path).split()
 
 
 @needs_icarus

@@ -8,7 +8,16 @@ from cocotb_tools.runner import get_runner
 
 import convloom
 from convloom.export.bus_files import memory_bytes
-from support.boards.bus_cases import AWKWARD_NAME, OFF_CHIP, ON_CHIP, exchanges, needs_icarus, planned
+from support.boards.bus_cases import (
+    AWKWARD_NAME,
+    OFF_CHIP,
+    ON_CHIP,
+    WIDE_PORT,
+    WIDEST_PORT,
+    exchanges,
+    needs_icarus,
+    planned,
+)
 
 pytestmark = needs_icarus
 
@@ -20,8 +29,11 @@ pytestmark = needs_icarus
         ("axi", ON_CHIP, r"scenes\.(?!memory_)", 4),
         ("axi", OFF_CHIP, "memory_", 2),
         ("wishbone", OFF_CHIP, "memory_|registers_", 3),
+        ("axi", WIDE_PORT, "memory_", 2),
+        ("axi", WIDEST_PORT, "memory_", 2),
+        ("wishbone", WIDE_PORT, "memory_", 2),
     ],
-    ids=["axi", "axi with memory", "wishbone with memory"],
+    ids=["axi", "axi with memory", "wishbone with memory", "axi of 8 bytes", "axi of 16", "wishbone of 8"],
 )
 def test_scenes(bus, design, scenes, count, tmp_path):
     plans = {"small": planned(design, "conv.tflite", AWKWARD_NAME)}

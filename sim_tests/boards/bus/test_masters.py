@@ -29,7 +29,7 @@ async def high_cycles(context, signal):
 
 @pytest.mark.parametrize("write_first", [False, True])
 def test_axi_reads_and_writes_wait_for_each_others_replies(write_first):
-    master = AxiMaster()
+    master = AxiMaster(port_bytes=4)
     bus = master.bus
     bursts = master.port.bursts
     second, reply = (bus.arvalid, bus.bvalid) if write_first else (bus.awvalid, bus.rvalid)
@@ -52,7 +52,7 @@ def test_axi_reads_and_writes_wait_for_each_others_replies(write_first):
 
 @pytest.mark.parametrize("halt", [False, True])
 def test_an_axi_write_begins_only_when_it_is_whole(halt):
-    master = AxiMaster()
+    master = AxiMaster(port_bytes=4)
     bus = master.bus
     bursts = master.port.bursts
 
@@ -71,7 +71,7 @@ def test_an_axi_write_begins_only_when_it_is_whole(halt):
 
 
 def test_wishbone_is_free_while_a_write_lacks_its_next_word():
-    master = WishboneMaster()
+    master = WishboneMaster(port_bytes=4)
 
     async def bench(context):
         context.set(master.bus.ack, 1)

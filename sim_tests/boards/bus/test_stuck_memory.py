@@ -44,7 +44,7 @@ def test_the_arbiter_blames_the_memory_for_its_own_stalls_only(port, write, blam
     drive = {"masters.0.command.valid": pulses(2), "masters.0.command.payload": {"limit": LONG, "write": write}}
     drive |= dict.fromkeys(["memory.command.ready", "memory.write.ready", "memory.read.valid"], 1)
     drive |= dict.fromkeys(["masters.0.write.valid", "masters.0.read.ready"], 1) | {port: late([1] * 2 * LONG, LONG)}
-    stuck = run_block(Arbiter(1), 3 * LONG, drive, ["stuck"])["stuck"]
+    stuck = run_block(Arbiter(1, port_bytes=4), 3 * LONG, drive, ["stuck"])["stuck"]
     assert stuck[LONG] == stuck.any() == blamed
     assert not stuck[:PATIENCE].any() and not stuck[LONG + 8 :].any()
 
@@ -52,7 +52,7 @@ def test_the_arbiter_blames_the_memory_for_its_own_stalls_only(port, write, blam
 def test_a_wishbone_master_is_stuck_until_its_reply():
     drive = {"port.bursts.command.valid": pulses(0), "port.bursts.command.payload": {"limit": LONG}}
     drive |= {"port.bursts.read.ready": 1, "bus.ack": late([1] * 2 * LONG, LONG)}
-    stuck = run_block(WishboneMaster(), 3 * LONG, drive, ["port.stuck"])["port.stuck"]
+    stuck = run_block(WishboneMaster(port_bytes=4), 3 * LONG, drive, ["port.stuck"])["port.stuck"]
     assert np.flatnonzero(stuck).tolist() == [cycle + Watchdog.latency for cycle in range(2 + PATIENCE, LONG)]
 
 

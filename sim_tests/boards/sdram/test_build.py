@@ -15,7 +15,7 @@ from convloom.boards.ecp5.pll import Pll
 from convloom.boards.toolchain.routing import read_routed
 from convloom.hw.io.arbiter import Arbiter
 from convloom.hw.lib.skid import Skid
-from convloom.hw.memory_port import MemoryPort
+from convloom.hw.memory_port import memory_port
 from convloom.hw.ports import core_members
 from convloom.model.errors import ConvloomError
 from convloom.planner.target.sdram import FASTEST_MHZ
@@ -24,14 +24,15 @@ BOARD = find_board("ulx3s-25f")
 
 
 class ThreeMasters(wiring.Component):
-    def __init__(self):
-        super().__init__({**core_members(word_bytes=4), "memory": Out(MemoryPort)})
+    def __init__(self, port_bytes=4):
+        self.port_bytes = port_bytes
+        super().__init__({**core_members(word_bytes=4), "memory": Out(memory_port(port_bytes))})
 
     def elaborate(self, platform):
         m = Module()
-        m.submodules.arbiter = arbiter = Arbiter(3)
+        m.submodules.arbiter = arbiter = Arbiter(3, self.port_bytes)
         wiring.connect(m, arbiter.memory, wiring.flipped(self.memory))
-        noise = Signal(80, reset_less=True)
+        noise = Signal(48 + 8 * self.port_bytes, reset_less=True)
         heard = Signal(3)
         m.d.sync += [noise.eq(Cat(self.i.payload[0], noise)), self.o.valid.eq(heard.xor())]
         for n, master in enumerate(arbiter.masters):
@@ -40,7 +41,8 @@ class ThreeMasters(wiring.Component):
                 wiring.connect(m, skid.o, port)
                 m.d.comb += [skid.i.valid.eq(noise[2 * n + k]), skid.i.payload.eq(noise[8 + 12 * n + k :])]
             m.d.sync += [master.read.ready.eq(noise[7 + n]), heard[n].eq(master.read.valid)]
-        m.d.sync += self.o.payload.data.eq(arbiter.masters[0].read.payload)
+        read = arbiter.masters[0].read.payload
+        m.d.sync += self.o.payload.data.eq(read ^ read[32:])
         return m
 
 
@@ -59,7 +61,7 @@ def test_both_clocks_close_and_every_pin_has_its_register():
 @pytest.mark.heavy
 def test_the_colorlights_wide_memory_closes_too():
     board = find_board("colorlight-5a-75b-r7")
-    built = build_bitstream(ThreeMasters, board, key=Path(__file__).read_text(), baud=3_000_000)
+    built = build_bitstream(lambda: ThreeMasters(8), board, key=Path(__file__).read_text(), baud=3_000_000)
     assert built.memory_fmax_mhz > FASTEST_MHZ
     use = json.loads(built.report.read_text())["utilization"]
     assert use["IOLOGIC"]["used"] + use["SIOLOGIC"]["used"] == 32 + 11 + 1 + 4  # the second kind is on the top edge

@@ -17,9 +17,9 @@ from support.boards.sdram_bench import ABSENT, COLORLIGHT, KEY, compiled, run
 from support.boards.virtual_board import virtual_board
 
 
-def traffic(rng, count=600, sdram=X16):
+def traffic(rng, count=600, sdram=X16, port_bytes=4):
     """Bursts that hit and miss rows in every bank, and that read what was just written."""
-    starts = rng.integers(0, sdram.bytes // 4 // 128, 24) * 128
+    starts = rng.integers(0, sdram.bytes // port_bytes // 128, 24) * 128
     commands = [command for start in starts for command in bursts(int(start), 128, 1)]
     while len(commands) < count:
         start = rng.choice(starts[: rng.choice([2, 24])])
@@ -28,13 +28,14 @@ def traffic(rng, count=600, sdram=X16):
     return np.reshape(commands, (-1, 50))
 
 
-def check(samples, **options):
-    np.testing.assert_array_equal(np.ravel(run(samples, **options).outputs), digests(samples))
+def check(samples, port_bytes=4, **options):
+    outputs = run(samples, port_bytes=port_bytes, **options).outputs
+    np.testing.assert_array_equal(np.ravel(outputs), digests(samples, port_bytes))
 
 
 def test_the_start_up_waits_with_cke_low_and_then_with_cke_and_dqm_high():
     mhz = 10
-    controller = SdramController(mhz, X16)
+    controller = SdramController(mhz, X16, port_bytes=4)
     pins = []
 
     async def watch(ctx):
@@ -60,22 +61,26 @@ def test_reads_see_all_earlier_writes(engine_mhz, memory_mhz, stall_seed, rng):
     check(traffic(rng, 5000), engine_mhz=engine_mhz, memory_mhz=memory_mhz, stall_seed=stall_seed)
 
 
+@pytest.mark.parametrize("port_bytes", [4, 8])
 @pytest.mark.parametrize(("engine_mhz", "delay_ns", "stall_seed"), [(100, 0, None), (25, 3.9, 1), (137, 7.8, 2)])
-def test_a_wide_memory_with_two_banks(engine_mhz, delay_ns, stall_seed, rng):
+def test_a_wide_memory_with_two_banks(engine_mhz, delay_ns, stall_seed, port_bytes, rng):
     options = {"engine_mhz": engine_mhz, "stall_seed": stall_seed, "wiring": Wiring(delay_ns, stuck_address=ABSENT)}
-    check(traffic(rng, 5000, COLORLIGHT), sdram=COLORLIGHT, **options)
+    check(traffic(rng, 5000, COLORLIGHT, port_bytes), port_bytes, sdram=COLORLIGHT, **options)
 
 
-@pytest.mark.parametrize(("data", "address"), [(1 << 31, 0), (0, 1), (0, 1 << 7), (0, 1 << 8)])
-def test_a_broken_line_of_a_wide_memory_is_reported(data, address, rng):
+@pytest.mark.parametrize(("port_bytes", "lowest_line"), [(4, 1), (8, 2)])  # a burst of two words never sets A0
+@pytest.mark.parametrize(("data", "address"), [(1 << 31, 0), (0, None), (0, 1 << 7), (0, 1 << 8)])
+def test_a_broken_line_of_a_wide_memory_is_reported(data, address, port_bytes, lowest_line, rng):
+    wiring = Wiring(stuck_data=data, stuck_address=ABSENT | (lowest_line if address is None else address))
     with pytest.raises(ConvloomError, match="SDRAM failed its test"):
-        run(traffic(rng, 50), sdram=COLORLIGHT, wiring=Wiring(stuck_data=data, stuck_address=ABSENT | address))
+        run(traffic(rng, 50), sdram=COLORLIGHT, port_bytes=port_bytes, wiring=wiring)
 
 
 @pytest.mark.parametrize("write", [0, 1])
-def test_long_runs_near_the_peak_rate(write):
+@pytest.mark.parametrize(("sdram", "port_bytes"), [(X16, 4), (COLORLIGHT, 8)])
+def test_long_runs_near_the_peak_rate(write, sdram, port_bytes):
     beats = 2**16
-    result = run([list(bursts(0, beats, write))], engine_mhz=FASTEST_MHZ)
+    result = run([list(bursts(0, beats, write))], engine_mhz=FASTEST_MHZ, sdram=sdram, port_bytes=port_bytes)
     assert 0.985 < 2 * beats / (result.finished[0] - result.started[0]) < 1
 
 

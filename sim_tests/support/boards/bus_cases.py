@@ -16,6 +16,8 @@ needs_icarus = pytest.mark.skipif(not shutil.which("iverilog"), reason="Icarus V
 
 ON_CHIP = convloom.Design(BOARD, (small_engine(1, 4, 1, 1),), 100.0)
 OFF_CHIP = off_chip(1, 4, 1, 1, 100.0, map_depth=64)
+WIDE_PORT = off_chip(1, 8, 1, 1, 100.0, map_depth=64, port_bytes=8)
+WIDEST_PORT = off_chip(1, 16, 1, 1, 100.0, map_depth=64, port_bytes=16)
 AWKWARD_NAME = 'a "*/ ??/ \\ %s\n`é{{.tflite'
 
 

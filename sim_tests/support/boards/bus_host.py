@@ -53,20 +53,24 @@ class Memory:
         return self.access(address).to_bytes(length, "little")
 
     async def write(self, address, content):
-        self.access(address, *words(content))
+        self.access(address, int.from_bytes(content, "little"))
 
     def serve_wishbone(self, dut):
+        def address():
+            return len(dut.m_wb_sel) * int(dut.m_wb_adr.value)
+
         def replies():
             while True:
                 try:
-                    self.access(4 * int(dut.m_wb_adr.value), int(dut.m_wb_dat_w.value) if dut.m_wb_we.value else None)
+                    self.access(address(), int(dut.m_wb_dat_w.value) if dut.m_wb_we.value else None)
                     yield 1
                 except OSError:
                     yield 2
 
-        data = (self.cells.get(4 * int(dut.m_wb_adr.value), 0xDEADBEEF) for _ in count())
+        data = (self.cells.get(address(), 0xDEADBEEF) for _ in count())
         waits = map(int, stalls(0))
-        WishboneSlave(dut, "m_wb", dut.clk, signals_dict=_WISHBONE, datgen=data, ackgen=replies(), waitreplygen=waits)
+        generators = {"datgen": data, "ackgen": replies(), "waitreplygen": waits}
+        WishboneSlave(dut, "m_wb", dut.clk, width=len(dut.m_wb_dat_w), signals_dict=_WISHBONE, **generators)
 
 
 class Host:

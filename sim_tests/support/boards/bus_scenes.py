@@ -139,7 +139,7 @@ async def memory_is_used_within_its_pages(dut):
     (frame, answer), *_ = await host.begin("wide", **STREAMS)
     await host.source.send(frame)
     await host.expect(answer)
-    assert host.memory.pages == {0, 1} == set(range(CASES["wide"][1] // 4096))
+    assert host.memory.pages == set(range(CASES["wide"][1] // 4096)) > {0}
 
 
 @scene

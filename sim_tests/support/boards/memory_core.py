@@ -5,10 +5,10 @@ from amaranth import Module, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import Out
 
-from convloom.hw.memory_port import MAX_BURST, MemoryPort
+from convloom.hw.memory_port import MAX_BURST, memory_port
 from convloom.hw.ports import Status, core_members
 
-STEP = 0x9E3779B1
+STEP = 0xF39CC060_5CEDC835_7F4A7C15_9E3779B1
 
 
 def bursts(address, beats, write):
@@ -20,7 +20,12 @@ def bursts(address, beats, write):
         beats = beats - count
 
 
-def digests(samples):
+def folded(beat, port_bytes):
+    """A sum of a beat's 32-bit parts that depends on their order."""
+    return sum((beat >> 32 * part & 2**32 - 1) * (2 * part + 1) for part in range(port_bytes // 4))
+
+
+def digests(samples, port_bytes=4):
     """The core's answer to each sample of commands, which must read only what they have written."""
     cells = {}
     written = 0
@@ -31,9 +36,9 @@ def digests(samples):
             for address in range(command % 2**24, command % 2**24 + (command >> 24) % MAX_BURST + 1):
                 if command >> 31:
                     cells[address] = written
-                    written = (written + STEP) % 2**32
+                    written = (written + STEP) % 256**port_bytes
                 else:
-                    digest = ((digest << 1 | digest >> 31) + cells[address]) % 2**32
+                    digest = ((digest << 1 | digest >> 31) + folded(cells[address], port_bytes)) % 2**32
         answers.append(digest)
     return np.array(answers, np.uint32)
 
@@ -44,8 +49,8 @@ class MemoryCore(wiring.Component):
     Writes store a count. Once a sample's beats have all moved, the answer is a digest of all reads so far.
     """
 
-    def __init__(self):
-        super().__init__({**core_members(word_bytes=4), "memory": Out(MemoryPort)})
+    def __init__(self, port_bytes=4):
+        super().__init__({**core_members(word_bytes=4), "memory": Out(memory_port(port_bytes))})
 
     def elaborate(self, platform):
         m = Module()
@@ -80,7 +85,7 @@ class MemoryCore(wiring.Component):
             m.d.sync += write.payload.eq(write.payload + STEP)
         digest = self.o.payload.data
         with m.If(read.valid):
-            m.d.sync += digest.eq(digest.rotate_left(1) + read.payload)
+            m.d.sync += digest.eq(digest.rotate_left(1) + folded(read.payload, len(read.payload) // 8))
         m.d.comb += [
             self.o.valid.eq((asked != 0) & ~taking & (owed == 0) & (unwritten == 0)),
             self.o.payload.last.eq(1),

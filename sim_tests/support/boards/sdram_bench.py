@@ -21,15 +21,15 @@ ABSENT = 0b101_1000_0000_0000  # the lines that its chips lack: A11, A12 and the
 
 
 @cache
-def compiled(memory_mhz, bench=CORE_BENCH, backend=None, sdram=X16):
-    key = f"{memory_mhz} {sdram} {KEY}"
-    return compile_bench(lambda: WithSdram(MemoryCore(), memory_mhz, sdram), bench, key=key, backend=backend)
+def compiled(memory_mhz, bench=CORE_BENCH, backend=None, sdram=X16, port_bytes=4):
+    key = f"{memory_mhz} {sdram} {port_bytes} {KEY}"
+    return compile_bench(lambda: WithSdram(MemoryCore(port_bytes), memory_mhz, sdram), bench, key=key, backend=backend)
 
 
-def run(samples, memory_mhz=FASTEST_MHZ, made_for=None, backend=None, sdram=X16, **options):
+def run(samples, memory_mhz=FASTEST_MHZ, made_for=None, backend=None, sdram=X16, port_bytes=4, **options):
     samples = np.array(samples, np.uint32)
     return run_core(
-        compiled(made_for or memory_mhz, backend=backend, sdram=sdram),
+        compiled(made_for or memory_mhz, backend=backend, sdram=sdram, port_bytes=port_bytes),
         np.array([samples.shape[1] - 1], np.uint32),
         samples,
         word_bytes=4,

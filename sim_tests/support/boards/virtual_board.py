@@ -6,9 +6,10 @@ from pathlib import Path
 
 from convloom.boards.flash.reader import FULL_RATE_HZ
 from convloom.boards.link.protocol import DEFAULT_BAUD
-from convloom.boards.sdram.with_sdram import WithSdram, needs_memory
+from convloom.boards.sdram.with_sdram import WithSdram
 from convloom.boards.top import BoardTop
 from convloom.boards.with_flash import WithFlash, reads_flash
+from convloom.hw.memory_port import port_bytes_of
 from convloom.serial_link.driver import SILENCE_SECONDS
 from convloom.sim.bench import Wiring
 from convloom.sim.compiling import compile_bench
@@ -75,7 +76,7 @@ def virtual_board(
         core = make_core()
         if "rx" in core.signature.members:
             return core
-        if needs_memory(core):
+        if port_bytes_of(core):
             core = WithSdram(core, memory_mhz)
         if program_address is not None or reads_flash(core):
             core = WithFlash(core, *boot)
