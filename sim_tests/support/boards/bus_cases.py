@@ -27,7 +27,7 @@ def models():
     return {
         "conv.tflite": Network(rng, (3, 3, 3)).conv(2, 1).to_bytes(),
         AWKWARD_NAME: Network(rng, (2,)).dense(3).to_bytes(),
-        "wide.tflite": Network(rng, (11, 10, 4)).max_pool(1, 1).max_pool(2, 2).to_bytes(),
+        "wide.tflite": Network(rng, (12, 10, 4)).max_pool(1, 1).max_pool(2, 2).to_bytes(),
     }
 
 

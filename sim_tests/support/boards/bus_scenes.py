@@ -150,7 +150,7 @@ async def memory_errors_give_no_result(dut):
     host.memory.failing = "write"
     assert await host.load(program, memory_bytes) is Status.BAD_MEMORY
     host.memory.failing = "read"
-    (frame, answer), *_ = await host.begin("small", **STREAMS)
+    (frame, _), *_ = await host.begin("wide", **STREAMS)  # the small model reads nothing from the memory
     await host.write("interrupts", failed=1)
     await host.source.send(frame)
     await RisingEdge(dut.irq)
@@ -167,6 +167,6 @@ async def memory_errors_give_no_result(dut):
             break
     await host.reset()
     assert len(host.memory.cells) == BLOCK_BEATS if host.on_axi else not dut.m_wb_cyc.value
-    await host.begin("small", **STREAMS)
+    (frame, answer), *_ = await host.begin("small", **STREAMS)
     await host.source.send(frame)
     await host.expect(answer)
