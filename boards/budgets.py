@@ -99,6 +99,14 @@ def _parse(text: str) -> dict[str, int]:
         if value < _LEAST[key]:
             advice = "Give more" if key in _REQUIRED else "Give more, or leave it out"
             raise ConvloomError(f"A budget's {key} must be at least {_LEAST[key]}, not {value}. {advice}.")
-    if "port" in settings and (settings["port"] not in PORT_BYTES or "bandwidth" not in settings):
-        raise ConvloomError("A budget's port must be 4, 8 or 16 bytes, and needs a bandwidth beside it.")
+    if "port" in settings:
+        _check_port(settings["port"], settings.get("bandwidth", 0))
     return {key: settings[key] for key in _LEAST if key in settings}
+
+
+def _check_port(port_bytes: int, megabytes_per_second: int) -> None:
+    if port_bytes not in PORT_BYTES:
+        raise ConvloomError(f"A budget's port must be 4, 8 or 16 bytes, not {port_bytes}.")
+    least = _LEAST["bandwidth"] * port_bytes // min(PORT_BYTES)  # as many beats a second as the slowest memory's
+    if megabytes_per_second < least:
+        raise ConvloomError(f"A port of {port_bytes} bytes needs a bandwidth of at least {least}. Give that too.")

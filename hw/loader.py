@@ -64,7 +64,7 @@ def is_for(header: data.View, config: EngineConfig, into: Into) -> Value:
     return (header.engine == config.in_core.number) & (header.target.as_value() == into.value)
 
 
-def program_beats(config: EngineConfig, into: Into) -> int:
+def _program_beats(config: EngineConfig, into: Into) -> int:
     """That a word of this buffer takes in a Program. Constants fill whole beats of the memory port."""
     if into is Into.TABLE:
         return 1
@@ -75,7 +75,7 @@ def _beats_by_target(config: EngineConfig) -> list[int]:
     """The beats that follow a header, indexed by its target's value. A buffer that is not loaded counts as one."""
     beats = {target.value: 1 for target in Target if target not in (Target.MEMORY, Target.END)}
     for into in loaded(config):
-        beats[Target[into.name].value] = program_beats(config, into)
+        beats[Target[into.name].value] = _program_beats(config, into)
     if config.off_chip:
         beats[Target.MEMORY.value] = BLOCK_BEATS * config.port_bytes // BEAT_BYTES
     return [beats[value] for value in range(len(beats))]

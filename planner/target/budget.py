@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from convloom.hw.memory_port import PORT_BYTES
 from convloom.model.errors import ConvloomError
 from convloom.planner.target.sdram import Sdram
+
+_NARROWEST_PORT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Memory:
     port_bytes: int  # of the widest port that it serves
 
     def port_choices(self, m: int) -> list[int]:
-        """The widths to try for engines whose words have `m` bytes, from the widest."""
-        return [port_bytes for port_bytes in reversed(PORT_BYTES) if port_bytes <= min(m, self.port_bytes)]
+        """The widths to try for engines whose words have `m` bytes: the widest, and then the narrowest."""
+        return sorted({min(m, self.port_bytes), _NARROWEST_PORT_BYTES}, reverse=True)
 
     def for_port(self, most_bytes: int) -> "Memory":
         """Behind the widest port that it serves, up to `most_bytes`."""

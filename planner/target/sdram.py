@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
-from convloom.hw.ports import BEAT_BYTES
-
 FASTEST_MHZ = 400 / 3  # a cycle of 7.5 ns, which every listed chip is rated for
 BEAT_CYCLES = 2
 REFRESH_BATCH = 4  # refreshes that share one closing and opening of the rows
@@ -108,7 +106,7 @@ class MemoryTiming:
     engine_mhz: float
     memory_mhz: float
     sdram: Sdram = X16
-    port_bytes: int = BEAT_BYTES
+    port_bytes: int = X16.port_bytes
 
     @cached_property
     def row_beats(self) -> int:

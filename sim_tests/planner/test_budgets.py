@@ -89,6 +89,7 @@ def test_a_budgets_design_simulates_as_predicted(bandwidth, shape, large):
         (f"{TIGHT},bandwidth=0", "at least 20"),
         (f"{TIGHT},bandwidth=800,port=12", "4, 8 or 16"),
         (f"{TIGHT},port=8", "needs a bandwidth"),
+        (f"{TIGHT},bandwidth=79,port=16", "at least 80"),
         (f"{TIGHT},luts=100", "too large"),
     ],
 )
