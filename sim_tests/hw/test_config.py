@@ -20,6 +20,8 @@ IMPOSSIBLE = [
     ("sum_bits", 33, "sum_bits must be from 8 to 32, not 33"),
     ("index_bits", 0, "index_bits must be at least 1, not 0"),
     ("scale_bits", 16, "scale_bits must be 31 .exact. or 8, not 16"),
+    ("port_bytes", 2, "port_bytes must be 4, 8 or 16, and at most M"),
+    ("port_bytes", 32, "port_bytes must be 4, 8 or 16, and at most M"),
     ("soft_multipliers", -1, "soft_multipliers must be from 0 to"),
     ("soft_multipliers", 11, "soft_multipliers must be from 0 to"),
     ("ram_shapes", (), "at least one shape"),
@@ -34,6 +36,11 @@ IMPOSSIBLE = [
 def test_an_impossible_depth_or_width_is_refused(config, name, value, message):
     with pytest.raises(ValueError, match=message):
         replace(config, **{name: value})
+
+
+def test_the_memory_port_is_no_wider_than_a_word():
+    with pytest.raises(ValueError, match="at most M = 4, not 8"):
+        replace(FULL, off_chip=True, port_bytes=8)
 
 
 @pytest.mark.parametrize(("name", "value"), [("write_slots", 0), ("weight_bits", 7)])
