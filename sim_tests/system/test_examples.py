@@ -29,8 +29,10 @@ def test_the_amaranth_design_classifies_a_digit(tmp_path):
 
 
 @pytest.mark.heavy
-def test_the_litex_soc_gives_the_known_answer_from_its_main_memory(tmp_path, rng):
+@pytest.mark.parametrize("port_bytes", [4, 8])
+def test_the_litex_soc_gives_the_known_answer_from_its_main_memory(port_bytes, tmp_path, rng):
     model = save(tmp_path / "wide.tflite", Network(rng, (250,)).dense(200).to_bytes())
-    budget = ["--budget", "multipliers=12,ram=40,bandwidth=100"]
-    assert json_of("verilog", model, *budget, "--bus", "wishbone", "-o", tmp_path / "core")["memory_mhz"]
+    budget = ["--budget", f"multipliers=24,ram=48,bandwidth=100,port={port_bytes}", "--shape", f"1,{port_bytes},2"]
+    written = json_of("verilog", model, *budget, "--bus", "wishbone", "-o", tmp_path / "core")
+    assert written["port_bytes"] == port_bytes
     assert "PASS: the core" in run([sys.executable, EXAMPLES / "litex/soc.py", "core", "soc"], tmp_path)

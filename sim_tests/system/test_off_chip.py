@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from convloom.model.tflite.file import parse
+from convloom.model.tflite.reader import read_tflite
 from convloom.model.tflite.writer import write_tflite
-from support.checks import check_on, plan_on
+from support.checks import check_graph, check_on, plan_on
 from support.command_line import SMALL, json_of, refusal, save
-from support.designs import OFF_CHIP, WIDE_PORTS
+from support.designs import OFF_CHIP, WIDE_PORTS, off_chip, off_chip_core
 from support.networks.builder import Network
 from support.networks.off_chip_cases import NAMES, network, paths
 from support.networks.random_networks import random_network
@@ -73,6 +74,13 @@ def test_case_with_a_wide_port(design, name, rng):
 @pytest.mark.parametrize("stall_seed", [None, 1])
 def test_random_network_with_a_wide_port(design, clock_mhz, stall_seed, rng):
     check_on(replace(design, clock_mhz=clock_mhz), random_network(rng, layers=5), rng, stall_seed=stall_seed)
+
+
+@pytest.mark.heavy
+def test_two_engines_share_a_wide_port(rng):
+    engines = [off_chip(*shape, 100.0, lookup_depth=256, port_bytes=8) for shape in [(1, 8, 4, 2), (1, 8, 2, 8)]]
+    for _ in range(6):
+        check_graph(off_chip_core(*engines), read_tflite(random_network(rng, layers=5), "test"), rng)
 
 
 @pytest.mark.heavy
