@@ -46,6 +46,7 @@ class Family(ABC):
     pack_options: ClassVar[Sequence[str]] = ()  # that `pack` gives its tool; they go into the bitstream's key
     derives_clocks: ClassVar[bool] = True  # nextpnr knows the oscillator's frequency, and from that the PLLs'
     yosys_preamble: ClassVar[Sequence[str]] = ()
+    before_flip_flops: ClassVar[Sequence[str]] = ()  # Yosys commands, for just before it maps those
     lean: ClassVar[bool] = False  # its chips are small and slow, so area counts for more than short paths
 
     def platform(self, platform_class: type) -> Any:

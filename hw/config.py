@@ -17,6 +17,7 @@ from convloom.hw.scale_format import ScaleFormat
 
 ROWS = 2  # of pixels in the array
 WIDE_WEIGHT_BITS = 16  # of a depthwise weight, which takes two lanes
+LUT_RAM_DEPTH = 16
 RESIDUAL_FRACTION = 8  # fractional bits in the entries of a fused ADD's table
 ResidualEntry = data.StructLayout(
     {
@@ -126,6 +127,7 @@ class EngineConfig:
     soft_multipliers: int = 0  # of the array's multipliers, those made of LUTs
     hard_scales: bool = False  # each requantizer has four hard multipliers, not two
     in_core: PlaceInCore = PlaceInCore()
+    few_partial_sums: bool = False  # their FIFO holds only a tile's or so, and takes no block RAM
     port_bytes: int = BEAT_BYTES  # in a beat of the port to off-chip memory
 
     # The buffers that this kind of engine cannot do without. Any other may have a depth of 0.
@@ -145,8 +147,6 @@ class EngineConfig:
             raise ValueError(f"soft_multipliers must be from 0 to {multipliers}, not {self.soft_multipliers}")
         if self.port_bytes != BEAT_BYTES and not self.off_chip:
             raise ValueError("port_bytes is only for an engine with off-chip memory")
-        if self.off_chip and self.residual_depth:
-            raise ValueError("The DMA and a fused ADD cannot both take turns from the reader")
 
     def _check_depths(self) -> None:
         for name in _DEPTHS:
@@ -220,7 +220,11 @@ class EngineConfig:
 
     @cached_property
     def partial_sums(self) -> Tiling:
-        return self.tiling(self.shape.q * self.scale_format.layout["bias"].width, self.reuse_depth)
+        shape = self.shape
+        width = shape.q * self.scale_format.layout["bias"].width
+        if self.few_partial_sums:
+            return Tiling.of_luts(width, max(LUT_RAM_DEPTH, shape.pixels * shape.m // shape.q))
+        return self.tiling(width, self.reuse_depth)
 
     @property
     def address_bits(self) -> int:
@@ -249,7 +253,7 @@ def as_one_core(engines: Sequence[EngineConfig]) -> tuple[EngineConfig, ...]:
         raise ValueError(f"A core must have from 1 to {MAX_ENGINES} engines, not {len(engines)}")
     if len({(engine.shape.m, engine.off_chip, engine.port_bytes, engine.scale_bits) for engine in engines}) > 1:
         raise ValueError("The engines of a core must agree in M, in their scales and in their use of off-chip memory")
-    write_slots = 1 if engines[0].off_chip else len(engines)
+    write_slots = len(engines)
     address_bits = max(engine.address_bits for engine in engines) if write_slots > 1 else 0
     return tuple(
         replace(

@@ -22,9 +22,8 @@ _SETTLE = 64  # cycles after a reset, for pipelines without one to run empty
 class Core(wiring.Component):
     """The accelerator with one or more full engines. `core_members` states its contract.
 
-    On chip, an engine writes its results straight into the map buffers of the engines that read them. A write takes
-    as many cycles to get there as there are write slots, so it still comes in its own slot. Off chip, results pass
-    through the memory.
+    An engine writes its results straight into the map buffers of the engines that read them. A write takes as many
+    cycles to get there as there are write slots, so it still comes in its own slot.
 
     Ports:
         program: the Program's beats.
@@ -87,13 +86,11 @@ class Core(wiring.Component):
             ]
 
     def _hand_over_results(self, m: Module, engines: Sequence[Engine]) -> None:
-        """An engine gets its own results at once, and on chip the others' too, one turn of the write slots later."""
+        """An engine gets its own results at once, and the others' too, one turn of the write slots later."""
         write_slots = self.engines[0].shape.write_slots
         handed = [delay(m, engine.results, write_slots, f"handed{number}") for number, engine in enumerate(engines)]
         for number, engine in enumerate(engines):
-            landing = [engine.results]
-            if write_slots > 1:
-                landing += handed[:number] + handed[number + 1 :]
+            landing = [engine.results, *handed[:number], *handed[number + 1 :]]
             m.d.comb += [port.eq(results) for port, results in zip(engine.landing, landing, strict=True)]
 
     def _show_counters(self, m: Module, engines: Sequence[Engine]) -> None:

@@ -158,6 +158,7 @@ class Engine(wiring.Component):
         m.d.comb += [
             dma.pause.eq(users.pause),
             dma.word.eq(users.word),
+            dma.keep_off.eq(datapath.stealing),
             datapath.steal.eq(dma.steal),
             write.address.eq(dma.maps.address),
             write.word.eq(dma.maps.data),

@@ -90,7 +90,7 @@ class Table:
                 "x": (index_bits, ("tile", "x1", "x0")),
                 "y": (index_bits, ("strip", "y1", "y0")),
             },
-            rolling={"address": ("group", "input")},
+            rolling=("address",),
         )
         self.reader = Fields(
             {
@@ -109,18 +109,34 @@ class Table:
         taps = ("input", "kx", "ky")
         weight_address_bits = ceil_log2(config.weights.depth) + shape.lane_bits  # it counts lanes, not words
         self.step = Nest(
-            loops={**dict.fromkeys((*TILES, *taps), config.index_bits), "slice": SLICE_BITS},
+            loops=dict.fromkeys((*TILES, *taps), config.index_bits),
             values={
                 "position": (config.position_bits, (*TILES, *taps)),
-                "weights": (weight_address_bits, ("group", *taps, "slice")),
+                "weights": (weight_address_bits, ("group", *taps)),
             },
         )
+        self.slices = Fields(
+            {
+                "limit": SLICE_BITS,  # the steps that one word feeds, less one
+                "repeats": 1,  # that is above 0
+            }
+        )
+        self.tile_drain = Fields(
+            {
+                "period": ceil_log2(shape.pixels * shape.m // shape.q + 1),  # cycles; at least 2
+                "last_chunk": range(shape.m // shape.q),  # of each pixel
+            }
+        )
+        # A map's last group may have fewer channels than the others, and then takes fewer cycles.
         self.stepper = Fields(
             {
                 "walk": self.step.layout,
+                "slices": self.slices,
+                "last_slices": self.slices,  # of the last group of inputs
+                "drain": self.tile_drain,
+                "last_drain": self.tile_drain,  # of the last group of results
                 "depthwise": 1,
                 "narrow": 1,  # the first weight of a step is one lane, not two
-                "period": ceil_log2(shape.pixels * shape.m // shape.q + 1),  # cycles to drain a tile; at least 2
             }
         )
 
@@ -128,25 +144,19 @@ class Table:
         """A tile drains pixel by pixel, and each pixel in chunks of Q channels."""
         shape = config.shape
         column_bits = max(1, ceil_log2(shape.x))
-        chunk_bits = max(1, ceil_log2(shape.m // shape.q))
         pixels = {"pair": column_bits, "column": column_bits, "row": 1}
-        self.drain = Nest(
-            loops={**dict.fromkeys(TILES, config.index_bits), **pixels, "chunk": chunk_bits},
-            values={
-                "address": (config.write_bits, (*TILES, *pixels)),
-                "scales": (ceil_log2(config.scales.depth), ("group", "chunk")),
-            },
-            rolling={"address": ("group",)},
-        )
-        self.skip = Fields(
-            {
-                "offset": config.address_bits,  # from a result's address to that of the word that a fused ADD adds
-                "on": 1,
-            }
-        )
+        values = {
+            "address": (config.write_bits, (*TILES, *pixels)),
+            "scales": (ceil_log2(config.scales.depth), ("group",)),
+        }
+        if config.residual_depth:
+            values["skip"] = (config.address_bits, (*TILES, *pixels))  # the address of the word that a fused ADD adds
+            values["skip_left"] = (_byte_bits(config), ("group",))  # its map's channels, from that word on
+        self.drain = Nest({**dict.fromkeys(TILES, config.index_bits), **pixels}, values, rolling=("address", "skip"))
         fields: dict[str, Any] = {
             "walk": self.drain.layout,
             "pool": 1,  # the column and row loops give one word, their maximum
+            "by_channel": 1,  # each chunk has scales of its own
             "past_tile": shape.pixels,  # pixels off the map, in the last tile of a strip
             "past_strip": shape.pixels,  # and in the last strip
             "to": shape.write_slots,  # the engines whose map buffers get the results
@@ -155,14 +165,21 @@ class Table:
             fields["resume"] = 1  # the sums start from the partial-sum FIFO
             fields["suspend"] = 1  # the sums go only to that FIFO
         if config.residual_depth:
-            fields["skip"] = self.skip
+            fields["adds"] = 1  # the results go through a fused ADD
         self.writer = Fields(fields)
 
     def _lay_out_output(self, config: EngineConfig) -> None:
         """The constants of the stages from the requantizers on."""
         limits = {"low": signed(8), "high": signed(8)}
         self.lookup = Fields({"table": range(config.lookup_depth // LOOKUP_WORDS), "on": 1})
-        self.residual = Fields({"table": range(config.residual_depth // LOOKUP_WORDS), "on": 1, **limits})
+        self.residual = Fields(
+            {
+                "table": range(config.residual_depth // LOOKUP_WORDS),
+                "on": 1,
+                "padding": signed(8),  # for the channels that the skip connection lacks
+                **limits,
+            }
+        )
         fields: dict[str, Any] = {
             "zero_point": signed(8),
             **limits,
@@ -185,7 +202,7 @@ class Table:
                 "before": (byte_bits, ("word",)),  # bytes from there to the line's start
                 "left": (byte_bits, ("word",)),  # and to its end
             },
-            rolling={"address": ()},
+            rolling=("address",),
         )
         self.load = Fields(
             {
@@ -205,6 +222,7 @@ class Table:
                 "address": (config.address_bits, ("pixel", "group")),
                 "left": (byte_bits, ("group", "beat")),  # bytes from the beat's start to the pixel's end
             },
+            rolling=("address",) if config.off_chip else (),  # only there can a STORE end a cascade
         )
         self.store = Fields(
             {

@@ -138,6 +138,7 @@ _ENGINE_KEYS = (
     Key("soft", field="soft_multipliers"),
     Key("hard_scales"),
     Key("seat", _PLACE_IN_CORE, field="in_core"),
+    Key("few_partial_sums", optional=True),
     Key("port_bytes", optional=True),
 )
 FULL_ENGINE = Record(EngineConfig, (Key("shape", Record(Shape, _SHAPE_KEYS)), *_ENGINE_KEYS))

@@ -76,12 +76,10 @@ def _engine(config: EngineConfig) -> str:
 
 
 def _layout(schedule: Schedule) -> Iterator[str]:
-    """Where each map lies in the map buffer. Off chip, each part of a map that passes through has a line."""
-    layout = schedule.layout
-    for feature_map, address in layout.addresses.items():
-        words = layout.words(feature_map, schedule.engines[0].shape.m)
-        rolling = f", rolling over {layout.rolling[feature_map]} pixels" if feature_map in layout.rolling else ""
-        yield f"{_span(range(address, address + words)):>14}  {_feature_map(feature_map)} {feature_map.name}{rolling}"
+    """Where each map lies in the map buffer. One in off-chip memory has a line for each cascade that it passes."""
+    for feature_map, words, _ in schedule.layout.spaces:
+        rolling = ", rolling" if len(words) < feature_map.words(schedule.engines[0].shape.m) else ""
+        yield f"{_span(words):>14}  {_feature_map(feature_map)} {feature_map.name}{rolling}"
 
 
 def _schedule(schedule: Schedule, prediction: Prediction) -> Iterator[str]:
@@ -99,7 +97,7 @@ def _job(row: Row) -> str:
         words = _span(range(job.address, job.address + job.words))
         return f"{job.into.name.lower()} {words} {direction} beat {job.start} of the memory"
     if isinstance(job, Tiled):
-        loops = " ".join(f"{loop}={count}" for loop, count in job.counts.items())
+        loops = " ".join(f"{loop}={count}" for loop, count in (job.counts | {"slice": job.slices[0]}).items())
         return f"tiles of {job.height}×{job.width}, {loops}"
     return f"{job.beats} beats"
 

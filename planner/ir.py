@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, wraps
 from math import ceil, isqrt
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convloom.hw.config import WIDE_WEIGHT_BITS
-from convloom.hw.ports import BEAT_BYTES
 from convloom.hw.table import Into
 from convloom.model.arithmetic import quantize_multiplier
 from convloom.model.graph import Tensor, Window
@@ -30,74 +29,82 @@ Result = TypeVar("Result")
 LayerId = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Box:
-    """Some groups, rows and columns of a map whose rows are `width` pixels long."""
+class Box(NamedTuple):
+    """Some groups, rows and columns of a map."""
 
     groups: range
     rows: range
     columns: range
-    width: int
 
     @property
     def words(self) -> int:
         return len(self.groups) * len(self.rows) * len(self.columns)
 
 
+class Grid(NamedTuple):
+    """Gives each row and column a number, such as that of a pixel or of a word."""
+
+    origin: int
+    row_step: int
+    column_step: int
+
+    def at(self, row: Any, column: Any) -> Any:
+        return self.origin + row * self.row_step + column * self.column_step
+
+    def scaled(self, start: int, step: int) -> "Grid":
+        """The grid that gives `start + n * step` where this one gives n."""
+        return Grid(start + self.origin * step, self.row_step * step, self.column_step * step)
+
+
+class View(NamedTuple):
+    """Where a map's words are among those of another, such as the join that it is a part of."""
+
+    whole: "FeatureMap"  # which is no view itself
+    start: int  # the word of its first pixel's first group
+    step: int  # from there to the next pixel's
+    shared: bool = True  # it lies in the whole's place; if not, it has a place of its own
+
+
 @dataclass(frozen=True, eq=False)
 class FeatureMap:
     """Values in the map buffer, whose words have `m` lanes of a byte.
 
-    A pixel's channels are cut into groups, and a word holds one group of one pixel, at `group * pixels + pixel`.
+    A pixel's channels are cut into groups of `m`, of which the last may have fewer. A word holds one group of one
+    pixel, at `pixel * groups + group`.
     """
 
     name: str
     pixels: int
     channels: int
     tensor: Tensor | None = None  # whose values these are
-    whole: "FeatureMap | None" = None  # if this is only a `box` of that
-    box: Box | None = None
-    shared: bool = False  # these groups stay in the whole's place, and have none of their own
+    view: View | None = None  # which holds for one `m` only
 
     @property
     def root(self) -> "FeatureMap":
-        return self.whole.root if self.whole else self
+        return self.view.whole if self.view else self
 
     @property
     def home(self) -> "FeatureMap":
         """The map that is given a place."""
-        return self.whole if self.whole and self.shared else self
+        return self.view.whole if self.view and self.view.shared else self
 
-    def offset(self, box: Box) -> int:
-        """Of the first word of a box of this map, in its home."""
-        first_group = box.groups.start
-        if self.box and self.shared:
-            first_group += self.box.groups.start
-        return first_group * self.pixels + box.rows.start * box.width + box.columns.start
+    def in_root(self, m: int) -> View:
+        return self.view or View(self, 0, self.groups(m))
 
-    def offsets(self, m: int) -> NDArray[np.int64]:
-        """Of each of its words, in the root."""
-        if not (self.whole and self.box):
-            return np.arange(self.words(m))
-        groups, rows, columns = np.ix_(self.box.groups, self.box.rows, self.box.columns)
-        return self.whole.offsets(m)[(groups * self.whole.pixels + rows * self.box.width + columns).ravel()]
+    def in_home(self, m: int) -> View:
+        return self.view if self.view and self.view.shared else View(self, 0, self.groups(m))
 
-    def part(self, box: Box, m: int) -> "FeatureMap":
-        channels = min(self.channels, box.groups.stop * self.lanes(m)) - box.groups.start * self.lanes(m)
-        return FeatureMap(self.name, len(box.rows) * len(box.columns), channels, whole=self, box=box)
+    def part(self, groups: range, m: int, *, shared: bool = True) -> "FeatureMap":
+        """A view of some of its groups."""
+        whole, start, step, _ = self.in_root(m)
+        view = View(whole, start + groups.start, step, shared)
+        return FeatureMap(self.name, self.pixels, self.channels_in(groups, m), view=view)
 
     def groups(self, m: int) -> int:
-        return len(self.box.groups) if self.box else ceil(self.channels / m)
+        return -(-self.channels // m)
 
-    def used_lanes(self, m: int) -> int:
-        """In its fullest word."""
-        return self.whole.used_lanes(m) if self.whole else min(self.channels, self.lanes(m))
-
-    def lanes(self, m: int) -> int:
-        """Channels in a word. They are spread evenly, so that no step works on an empty half of one."""
-        if self.whole:
-            return self.whole.lanes(m)
-        return ceil(self.channels / self.groups(m) / BEAT_BYTES) * BEAT_BYTES
+    def channels_in(self, groups: range, m: int) -> int:
+        return min(self.channels, groups.stop * m) - groups.start * m
 
     def words(self, m: int) -> int:
         return self.groups(m) * self.pixels
@@ -132,13 +139,15 @@ class Residual:
     source: FeatureMap
     tables: NDArray[np.int64]
     clamp: tuple[int, int]
+    padding: int = 0  # stands for the last channels, if the source has fewer than the result
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
     """Slides a window over a map, sums raw values times weights, and requantizes.
 
-    With several sources the window does not move: its taps are the same pixel of each.
+    With several sources the window does not move: its taps are the same pixel of each. A depthwise kernel may have more
+    channels than its source, if their weights are 0.
     """
 
     name: str
@@ -160,21 +169,31 @@ class Kernel:
     lookup: NDArray[np.int8] | None = None  # what each clamped result then becomes, from −128 up
     pooled: bool = False  # through a 2×2 max pool of stride 2
     area: tuple[range, range] | None = None  # the rows and columns to compute, if not all
+    scatter: Grid | None = None  # the target's pixel for each result, if they do not fill it in their order
+    blocks: int = 1  # of a grouped convolution: each takes its own inputs, and has weights of 0 for the others
     spare: FeatureMap | None = None  # what an ADD would also need with other scales
     macs: int = 0
-    model_macs: int = 0  # without those on the zeros that a transposed convolution puts between pixels
-    resume: bool = False  # its sums start from those that the kernel before left in the partial-sum FIFO
-    suspend: bool = False  # and are left there
+    model_macs: int = 0  # without those on padding that the model does not count
 
     @cached_property
     def memo(self) -> dict[Hashable, Any]:
         """For `cache_on_kernel`."""
         return {}
 
-    @property
+    @cached_property
     def maps(self) -> tuple[FeatureMap, ...]:
         """All that it uses: first what it writes, and then what it `reads`."""
-        return (self.target.home, *self.reads)
+        return (self.target, *self.reads)
+
+    @property
+    def source_pixels(self) -> Grid:
+        return Grid(0, self.source_size[1], 1)
+
+    @property
+    def target_pixels(self) -> Grid:
+        """For each row and column that it writes."""
+        columns = self.size[1]
+        return self.scatter or Grid(0, ceil(columns / 2) if self.pooled else columns, 1)
 
     @property
     def reads(self) -> tuple[FeatureMap, ...]:
@@ -223,7 +242,6 @@ class Load:
     looped: bool = False  # from the Store before it, which reshapes a tensor
     cut: InputPacking | None = None  # if not each pixel into its groups
     sources: tuple[FeatureMap, ...] = ()
-    span: range | None = None  # of pixels, if not all
     layer: LayerId = ()
 
     @property
@@ -242,7 +260,6 @@ class Store:
     name: str
     source: FeatureMap
     looped: bool = False  # back to the input port, for the Load after it
-    span: range | None = None  # of pixels, if not all
     more: bool = False  # the output goes on after it
     layer: LayerId = ()
 
@@ -267,8 +284,8 @@ class DmaTransfer:
     groups: tuple[int, int] = (1, 0)  # the count and the step of the outer loop over runs
     lines: tuple[int, int] = (1, 0)
     write: bool = False
-    maps: tuple[FeatureMap, ...] = ()
     layer: LayerId = ()  # that it serves, if any
+    continues: bool = False  # it is a later piece of a block of constants
 
     @property
     def beats(self) -> int:

@@ -7,15 +7,16 @@ from functools import partial
 from itertools import product
 
 from convloom.hw.config import EngineConfig
-from convloom.hw.table import LOOKUP_WORDS
 from convloom.model.errors import ConvloomError
 from convloom.planner.design import Design, ExceedsLimits
-from convloom.planner.mapping.assignment import Models, Strategy, assign, fingerprint, name_of, stages_of
-from convloom.planner.mapping.schedule import Requirements, Schedule
-from convloom.planner.memory.fuse_add import fuse_adds
-from convloom.planner.memory.off_chip import plan_off_chip
-from convloom.planner.memory.on_chip import OnChipPlan
-from convloom.planner.memory.paging import StreamedLayout, stream
+from convloom.planner.mapping.assignment import Models, Strategy, fingerprint, name_of, stages_of
+from convloom.planner.mapping.schedule import Layout, Requirements, Schedule
+from convloom.planner.memory.choosing import best_plan
+from convloom.planner.memory.nodes import lay_out
+from convloom.planner.memory.operations import operations_for
+from convloom.planner.memory.paging import stream
+from convloom.planner.memory.plan import MemoryPlan
+from convloom.planner.memory.requirements import requirements
 from convloom.planner.strategies import plausible_strategies
 from convloom.planner.stripe_tuning import tune_stripes
 from convloom.planner.timing.list_scheduler import order, with_counter_starts
@@ -27,52 +28,45 @@ ROLLING_THRESHOLDS = (0, 2048, 1024, 512)
 
 def follow(models: Models, design: Design, strategy: Strategy, *, tune: bool = False) -> Schedule:
     """The passes that make a schedule, by one strategy. With `tune`, the stripes are then cut anew where that pays."""
+    operations = operations_for(models, design.engines, strategy)
     if design.memory:
-        return _follow_off_chip(models, design, strategy)
-    operations = assign(models, [config.shape for config in design.engines], strategy)
-    if strategy.fuse_adds:
-        operations = fuse_adds(operations, [config.residual_depth // LOOKUP_WORDS for config in design.engines])
-    layout = OnChipPlan(operations, design.engines, strategy.rolling_threshold)
+        plan, _ = best_plan(operations, design.engines, design.memory)
+        arithmetic = [Requirements.of_arithmetic(plan.kernels(engine)) for engine in range(len(design.engines))]
+        design.check(name_of(models), arithmetic)
+        return off_chip_schedule(models, design, plan, lay_out(plan))
+    plan = MemoryPlan(operations, design.engines, strategy.rolling_threshold)
     if tune:
-        return tune_stripes(layout, partial(_checked_on_chip, models, design), design.objective)
-    return _checked_on_chip(models, design, layout)
+        return tune_stripes(plan, partial(_checked_on_chip, models, design), design.objective)
+    return _checked_on_chip(models, design, plan)
 
 
-def _follow_off_chip(models: Models, design: Design, strategy: Strategy) -> Schedule:
-    assert design.memory
-    plan, _ = plan_off_chip(models, design.engines, strategy, design.memory)
-    arithmetic = [Requirements.of_arithmetic(plan.kernels(engine)) for engine in range(len(design.engines))]
-    design.check(name_of(models), arithmetic)
-    return off_chip_schedule(models, design, StreamedLayout.of(plan))
-
-
-def on_chip_schedule(models: Models, layout: OnChipPlan, engines: tuple[EngineConfig, ...]) -> Schedule:
+def on_chip_schedule(models: Models, layout: Layout, engines: tuple[EngineConfig, ...]) -> Schedule:
     """It is not checked against any Design's limits."""
-    tables = order(layout.layout, engines, None)
-    return Schedule(models, engines, layout.layout, list(map(with_counter_starts, tables, engines)))
+    tables = order(layout, engines, None)
+    return Schedule(models, engines, layout, list(map(with_counter_starts, tables, engines)))
 
 
-def off_chip_schedule(models: Models, design: Design, layout: StreamedLayout) -> Schedule:
-    schedule = stream(models, design.engines, layout)
+def off_chip_schedule(models: Models, design: Design, plan: MemoryPlan, layout: Layout) -> Schedule:
+    schedule = stream(models, design.engines, plan, layout)
     _check_rows(schedule, design, schedule.memory_bytes)
     return schedule
 
 
-def _checked_on_chip(models: Models, design: Design, layout: OnChipPlan) -> Schedule:
-    design.check(name_of(models), [layout.needs(engine) for engine in range(len(design.engines))])
-    schedule = on_chip_schedule(models, layout, design.engines)
+def _checked_on_chip(models: Models, design: Design, plan: MemoryPlan) -> Schedule:
+    design.check(name_of(models), [requirements(plan, engine) for engine in range(len(design.engines))])
+    schedule = on_chip_schedule(models, lay_out(plan), design.engines)
     _check_rows(schedule, design)
     return schedule
 
 
 def _check_rows(schedule: Schedule, design: Design, memory_bytes: int = 0) -> None:
     """Against the limits that only a whole schedule shows."""
-    requirements = [
+    needs = [
         Requirements(signals=sum(row.signal for row in rows)) | schedule.layout.needs(engine)
         for engine, rows in enumerate(schedule.rows)
     ]
-    requirements[0] |= Requirements(memory_bytes=memory_bytes)
-    design.check(name_of(schedule.models), requirements)
+    needs[0] |= Requirements(memory_bytes=memory_bytes)
+    design.check(name_of(schedule.models), needs)
 
 
 def schedule_for(models: Models, design: Design) -> Schedule:

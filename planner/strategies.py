@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from convloom.planner.design import Design
 from convloom.planner.mapping.assignment import Models, Strategy, fingerprint, layer_ranges, layers_of, stages_of
-from convloom.planner.mapping.tiles import weight_words
+from convloom.planner.mapping.sub_kernel import weight_words
 from convloom.planner.timing.bounds import layer_cycles
 
 _SHORTENINGS = (1, 2, 4)  # by which the stages after the first may be shorter than an even share
@@ -55,6 +55,14 @@ def shifted(models: Models, strategy: Strategy, distance: int) -> Strategy:
             earlier = min(max(layer - distance, layers[0]), layers[-1])
             wishes.append(strategy.stages[earlier])
     return replace(strategy, stages=stages_of(models, wishes))
+
+
+def moved(strategy: Strategy, layers: range, engine_count: int) -> Strategy:
+    """With each of these layers on the next engine."""
+    engines = [
+        (engine + 1) % engine_count if layer in layers else engine for layer, engine in enumerate(strategy.engines)
+    ]
+    return replace(strategy, engines=tuple(engines))
 
 
 def plausible_strategies(models: Models, design: Design) -> Iterator[Strategy]:

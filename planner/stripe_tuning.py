@@ -8,13 +8,11 @@ from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
-from convloom.hw.config import ROWS
 from convloom.model.errors import ConvloomError
 from convloom.planner.ir import Kernel, Operation
 from convloom.planner.mapping.schedule import Job, Schedule
 from convloom.planner.memory.cascades import Edges
-from convloom.planner.memory.on_chip import OnChipPlan
-from convloom.planner.memory.stripes import Stripe
+from convloom.planner.memory.plan import MemoryPlan
 from convloom.planner.timing.bounds import ROW_CYCLES
 from convloom.planner.timing.model import Prediction, predict
 
@@ -22,44 +20,36 @@ _DELAY = 400  # cycles, which an engine that is not the busiest can often make u
 
 
 class _Trial(NamedTuple):
-    layout: OnChipPlan
+    plan: MemoryPlan
     schedule: Schedule
     prediction: Prediction
 
 
-def tune_stripes(layout: OnChipPlan, schedule: Callable[[OnChipPlan], Schedule], objective: str) -> Schedule:
-    """`schedule` refuses a layout that exceeds the Design."""
+def tune_stripes(plan: MemoryPlan, schedule: Callable[[MemoryPlan], Schedule], objective: str) -> Schedule:
+    """`schedule` refuses a plan that exceeds the Design."""
 
-    def trial_of(layout: OnChipPlan) -> _Trial:
-        scheduled = schedule(layout)
-        return _Trial(layout, scheduled, predict(scheduled))
+    def trial_of(plan: MemoryPlan) -> _Trial:
+        scheduled = schedule(plan)
+        return _Trial(plan, scheduled, predict(scheduled))
 
-    best = trial_of(layout)
+    best = trial_of(plan)
     for propose in (_skewed, partial(_joined, delay=0), partial(_joined, delay=_DELAY)):
         if edges := propose(best):
             with suppress(ConvloomError):
-                trial = trial_of(best.layout.recut(edges))
+                trial = trial_of(best.plan.recut(edges))
                 if trial.prediction.objective_cycles(objective) < best.prediction.objective_cycles(objective):
                     best = trial
     return best.schedule
 
 
-def _edges(stripes: list[Stripe]) -> list[int]:
-    return [0, *(stripe.lines.stop for stripe in stripes)]
-
-
 def _skewed(trial: _Trial) -> Edges:
     """Half a stripe at each end of a cascade, so that it fills and empties sooner."""
     edges = dict[Operation, list[int]]()
-    for cascade in trial.layout.cascades:
-        stripes = cascade.stripes[-1]
-        kernel = stripes[0].operation
-        if cascade.inner_maps and len(stripes) > 1 and isinstance(kernel, Kernel):
-            alignment = ROWS if kernel.pooled else 1
-            stops = [stripe.lines.stop for stripe in stripes]
-            if shift := stops[0] // 2 // alignment * alignment:
-                moved = (stop // alignment * alignment - shift for stop in stops)
-                edges[kernel] = sorted({0, *moved, stops[-1]})
+    for cascade in trial.plan.cascades:
+        stops = cascade.edges[-1][1:]
+        shift = stops[0] // 2
+        if not cascade.is_lone and len(stops) > 1 and shift:
+            edges[cascade.members[-1].operation] = sorted({0, *(stop - shift for stop in stops), stops[-1]})
     return edges
 
 
@@ -68,20 +58,21 @@ def _joined(trial: _Trial, delay: int) -> Edges:
     spans = {trial.schedule.rows[engine][row].job: span for (engine, row), span in trial.prediction.spans.items()}
     ready, due = _windows(trial)
     edges = dict[Operation, list[int]]()
-    for cascade in trial.layout.cascades:
-        if cascade.inner_maps:
+    for cascade in trial.plan.cascades:
+        kernel, owner = cascade.members[0]
+        if not (cascade.is_lone and isinstance(kernel, Kernel)):
             continue
-        stripes = cascade.stripes[0]
-        first = stripes[0].job  # of the stripes that are being joined
-        kept = _edges(stripes)
-        for before, stripe in pairwise(stripes):
-            span = spans[stripe.job]
-            is_back_to_back = span.start < spans[before.job].end + ROW_CYCLES
-            if is_back_to_back and ready[stripe.job] <= spans[first].start and span.end <= due[first] + delay:
-                kept.remove(before.lines.stop)
-                edges[stripe.operation] = kept
+        kept = list(cascade.edges[0])
+        jobs = [stripe.tiled(trial.plan.engines[owner.engine]) for stripe in cascade.stripes(0)]
+        first = jobs[0]  # of the stripes that are being joined
+        for edge, (before, job) in zip(kept[1:-1], pairwise(jobs), strict=True):
+            span = spans[job]
+            is_back_to_back = span.start < spans[before].end + ROW_CYCLES
+            if is_back_to_back and ready[job] <= spans[first].start and span.end <= due[first] + delay:
+                kept.remove(edge)
+                edges[kernel] = kept
             else:
-                first = stripe.job
+                first = job
     return edges
 
 

@@ -9,17 +9,17 @@ What takes a few cycles, such as a row's `wait` or a kernel that overwrites its 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convloom.hw.table import Into, Kind
-from convloom.planner.ir import DmaTransfer, FeatureMap, Mode
-from convloom.planner.mapping.ports import Packing, Unpacking
-from convloom.planner.mapping.schedule import Row, Schedule
-from convloom.planner.mapping.tiles import Axis, Tiled, scale_words, weight_words
-from convloom.planner.memory.paging import StreamedSchedule
+from convloom.hw.table import LOOKUP_WORDS, Into, Kind
+from convloom.planner.ir import DmaTransfer, FeatureMap, Grid, Kernel
+from convloom.planner.mapping.operands import Region, written_words
+from convloom.planner.mapping.ports import LINE, Packing, Unpacking
+from convloom.planner.mapping.schedule import Row, Schedule, operation_of
+from convloom.planner.mapping.sub_kernel import scale_words, weight_words
+from convloom.planner.mapping.tiles import Tiled
 
 Integers = NDArray[np.int64]
 Unit = tuple[int, Kind]  # an engine's number, and the kind of row that the unit runs
@@ -113,21 +113,14 @@ def _check_over(running: _Running, users: dict[Unit, _Words], addresses: Integer
 class _Replay:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.layout = schedule.layout
         self.m = schedule.engines[0].shape.m
         self.memories = defaultdict[Hashable, _Memory](_Memory)
         self.numbers: dict[Hashable, int] = {}  # of whatever a label stands for
         self.serial = 0
-        if isinstance(schedule, StreamedSchedule):
-            self._pin(schedule)
         self.after_latest: dict[Unit, Progress] = {}  # what is over once each unit's latest row is
-
-    def _pin(self, schedule: StreamedSchedule) -> None:
-        """What the Program puts in the buffers of a Design with off-chip memory."""
-        for block, words in schedule.constants.pinned.items():
-            self.memories[block.owner.engine, block.into].labels[np.array(words)] = self._label(
-                block.owner, block.kernel.layer
-            )
+        for block, words in schedule.layout.pinned.items():
+            labels = self.memories[block.owner.engine, block.into].labels
+            labels[np.array(words)] = self._label(block.owner, block.kernel.layer)
 
     def round(self, number: int) -> None:
         """Each engine goes on until it needs a signal that has not come."""
@@ -159,9 +152,10 @@ class _Replay:
                 case Tiled():
                     self._compute(running, job)
                 case Packing():
-                    self._write(running, job.load.target, np.array(job.span))
+                    self._write(running, job)
                 case Unpacking():
-                    self._read(running, job.store.source, np.array(job.span))
+                    (region,) = running.row.operands.sources
+                    self._read(running, job.store.source, LINE, region, *map(np.array, job.box))
                 case DmaTransfer():
                     self._transfer(running, job)
         then_over = _merged(running.over, {running.unit: running.serial})
@@ -172,44 +166,52 @@ class _Replay:
 
     def _compute(self, running: _Running, job: Tiled) -> None:
         kernel = job.kernel
-        read = _pixels(_taps(job.y) * job.y.source_step, _taps(job.x) * job.x.source_step)
-        groups = None if kernel.mode is Mode.DENSE else kernel.target.groups(self.m)
-        for source in kernel.sources:
-            self._read(running, source, read, groups)
+        part = job.part
+        operands = running.row.operands
+        groups = np.array(part.source(kernel, self.m).groups, np.int64)
+        rows = _under_windows(kernel, 0, part.rows, part.tap_rows)
+        columns = _under_windows(kernel, 1, part.columns, part.tap_columns)
+        for source, region in zip(kernel.sources, operands.sources, strict=True):
+            self._read(running, source, kernel.source_pixels, region, groups, rows, columns)
+        if kernel.residual and operands.skip:
+            box = (np.array(indices, np.int64) for indices in part.skip(kernel, self.m))
+            self._read(running, kernel.residual.source, kernel.target_pixels, operands.skip, *box)
         if self.schedule.engines[0].off_chip:
-            self._read_constants(running, job, Into.WEIGHTS, weight_words(kernel, job.shape))
-            self._read_constants(running, job, Into.SCALES, scale_words(kernel, job.shape))
-        rows = _results(job.y, pooled=kernel.pooled)
-        columns = _results(job.x, pooled=kernel.pooled)
-        written = _pixels(rows * job.y.target_step, columns * job.x.target_step)
-        if kernel.residual:
-            self._read(running, kernel.residual.source, written)
-        if not kernel.suspend:
-            self._write(running, kernel.target, written)
+            held = {into: constants for into, (_, constants) in operands.constants.items()}
+            self._read_constants(running, job, Into.WEIGHTS, weight_words(kernel, job.shape, held[Into.WEIGHTS]))
+            self._read_constants(running, job, Into.SCALES, scale_words(kernel, job.shape, held[Into.SCALES].groups))
+            for into in held.keys() & {Into.LOOKUPS, Into.RESIDUALS}:
+                self._read_constants(running, job, into, LOOKUP_WORDS)
+        if not job.suspends:
+            self._write(running, job)
 
-    def _read(self, running: _Running, source: FeatureMap, pixels: Integers, groups: int | None = None) -> None:
-        addresses, labels = self._words(running, source, pixels, groups)
+    def _read(
+        self,
+        running: _Running,
+        source: FeatureMap,
+        pixels: Grid,
+        region: Region,
+        groups: Integers,
+        rows: Integers,
+        columns: Integers,
+    ) -> None:
+        root, start, step, _ = source.in_root(self.m)
+        words = pixels.scaled(start, step).at(rows[:, None, None], columns[:, None]) + groups
+        addresses = region.addresses(groups, rows, columns).ravel()
         found = self.memories[running.row.owner.engine, Into.MAPS].read(running, addresses)
-        wrong = addresses[found != labels]
+        wrong = addresses[found != self._label(running.task, root) + words.ravel()]
         if len(wrong):
             raise running.fault(f"reads {source.name} at word {wrong[0]}, which holds something else")
 
-    def _write(self, running: _Running, target: FeatureMap, pixels: Integers) -> None:
-        addresses, labels = self._words(running, target, pixels)
-        for engine in self.layout.homes.get(target, [running.row.owner.engine]):
+    def _write(self, running: _Running, job: Tiled | Packing) -> None:
+        operands = running.row.operands
+        assert operands.target
+        addresses, words = written_words(job, operands, self.m)
+        labels = self._label(running.task, operation_of(job).maps[0].root) + words
+        for engine in operands.target.engines:
             if addresses.max() >= self.schedule.engines[engine].maps.depth:
                 raise running.fault(f"writes past the end of the map buffer of engine {engine}")
             self.memories[engine, Into.MAPS].write(running, addresses, labels)
-
-    def _words(
-        self, running: _Running, feature_map: FeatureMap, pixels: Integers, groups: int | None = None
-    ) -> tuple[Integers, Integers]:
-        """The addresses of these pixels, in all groups or the first few, and the labels of their values."""
-        group = np.arange(groups or feature_map.groups(self.m))[:, None]
-        kept = self.layout.rolling.get(feature_map, feature_map.pixels)
-        addresses = self.layout.addresses[feature_map] + group * kept + pixels % kept
-        offsets = feature_map.offsets(self.m)[group * feature_map.pixels + pixels]
-        return addresses.ravel(), self._label(running.task, feature_map.root) + offsets.ravel()
 
     def _label(self, *meaning: Hashable) -> int:
         """It leaves the low bits free for an offset."""
@@ -218,7 +220,7 @@ class _Replay:
     def _read_constants(self, running: _Running, job: Tiled, into: Into, words: int) -> None:
         """Their label tells only which layer they are of."""
         owner = running.row.owner
-        addresses = self.layout.constants[job.kernel][into] + np.arange(words)
+        addresses = running.row.operands.constants[into].start + np.arange(words)
         if (self.memories[owner.engine, into].read(running, addresses) != self._label(owner, job.kernel.layer)).any():
             raise running.fault(f"finds the {into.name.lower()} of another layer")
 
@@ -247,21 +249,12 @@ def _far_words(job: DmaTransfer, word_beats: int) -> Iterator[int]:
             yield from range(start // word_beats, (start + job.run) // word_beats)
 
 
-def _taps(axis: Axis) -> Integers:
+def _under_windows(kernel: Kernel, axis: int, results: range, taps: range) -> Integers:
     """The positions along an axis that any window covers, without the padding."""
-    starts = np.array(axis.results) * axis.stride - axis.padding
-    positions = np.unique(starts[:, None] + np.arange(axis.taps) * axis.dilation)
-    return positions[(positions >= 0) & (positions < axis.source)]
-
-
-def _results(axis: Axis, *, pooled: bool) -> Integers:
-    if pooled:
-        return np.arange(axis.results.start // 2, ceil(axis.results.stop / 2))
-    return np.array(axis.results)
-
-
-def _pixels(down: Integers, along: Integers) -> Integers:
-    return (down[:, None] + along).ravel()
+    window = kernel.window
+    starts = np.array(results) * window.stride[axis] - window.padding[axis]
+    positions = np.unique(starts[:, None] + np.array(taps) * window.dilation[axis])
+    return positions[(positions >= 0) & (positions < kernel.source_size[axis])]
 
 
 def _merged(*progresses: Progress) -> Progress:

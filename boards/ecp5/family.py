@@ -18,6 +18,11 @@ from convloom.boards.toolchain.tools import yowasp
 from convloom.planner.target.budget import Resources
 from convloom.planner.target.sdram import Sdram
 
+_FLIP_FLOP_KINDS = (
+    "-cell $_DFF_?_ 01 -cell $_DFFE_??_ 01 -cell $_DFF_?P?_ r -cell $_DFFE_?P??_ r "
+    "-cell $_SDFF_?P?_ r -cell $_SDFFE_?P??_ r"
+)
+
 
 class Ecp5(Family):
     """Lattice's LFE5U and LFE5UM."""
@@ -29,6 +34,9 @@ class Ecp5(Family):
     nextpnr_files: ClassVar[Sequence[str]] = ("--lpf", "top.lpf", "--textcfg", "top.config")
     cells = {"luts": "TRELLIS_COMB", "flip_flops": "TRELLIS_FF", "multipliers": "MULT18X18D", "block_rams": "DP16KD"}  # noqa: RUF012
     target_mhz = 150
+    # A tile's eight flip-flops share one reset. One whose reset few others have needs a nearly empty tile, which on
+    # a full chip is far away. So such a reset becomes logic.
+    before_flip_flops = (f"dfflegalize -minsrst 8 {_FLIP_FLOP_KINDS}",)
     rewriters = (floorplan, netlist)
     # At power-up the chip reads its flash at this clock, and not at 2.4 MHz. The next step, 62 MHz, is too fast for
     # the plain READ command, and `--spimode`, which picks another command, makes a load over JTAG fail.

@@ -43,9 +43,12 @@ def _script(design: str, family: Family, *, portable: bool, wide_luts: bool) -> 
     modules_apart = [f"*.{name}" for name in _APART if f".{name.rstrip('*')}" in design]
     if modules_apart and not family.lean:  # with no name, the command would take all modules
         script.append(f"setattr -mod -set keep_hierarchy 1 {' '.join(modules_apart)}")
+    script.append("flatten -noscopeinfo")
+    if family.before_flip_flops:
+        script += [f"{synth} -run coarse:map_ffs", *family.before_flip_flops, f"{synth} -run map_ffs:check"]
+    else:
+        script.append(f"{synth} -run coarse:check")
     script += [
-        "flatten -noscopeinfo",
-        f"{synth} -run coarse:check",
         "setattr -mod -unset keep_hierarchy",
         "flatten -noscopeinfo",
         # In place of `autoname`: a path's two ends are all that a timing report needs named.

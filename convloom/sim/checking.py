@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from convloom.hosting import HostedModel
 from convloom.model.graph import Tensor
 from convloom.planner.ir import FeatureMap, Kernel, Load
+from convloom.planner.mapping.operands import written_words
 from convloom.planner.mapping.ports import Packing
 from convloom.planner.mapping.schedule import Row, Schedule
 from convloom.planner.mapping.tiles import Tiled
@@ -82,51 +83,37 @@ def check_trace(
 
     A map that lowering added holds none of the model's tensors. A fault in it shows in the layer that it serves.
     """
-    writers: dict[FeatureMap, list[RowWrites]] = {}
+    writers: dict[FeatureMap, list[RowWrites]] = {}  # by root
+    # The maps that hold each tensor, each with the name of its first writer.
+    maps_of: dict[Tensor | None, dict[FeatureMap, str]] = {}
     for row, writes in writes_by_row(schedule, model, trace):
-        writers.setdefault(row.operation.maps[0].root, []).append((row, writes))
-    maps_of: dict[Tensor | None, list[FeatureMap]] = {}
-    for feature_map in writers:
-        maps_of.setdefault(feature_map.tensor, []).append(feature_map)
+        assert isinstance(row.operation, Load | Kernel)
+        target = row.operation.target
+        writers.setdefault(target.root, []).append((row, writes))
+        for feature_map in (target, target.root):
+            maps_of.setdefault(feature_map.tensor, {}).setdefault(feature_map, row.operation.name)
 
-    for tensor, expected in tensors.items():
-        for feature_map in maps_of.get(tensor, []):
-            values = _written_values(schedule, feature_map, writers[feature_map], len(expected))
-            first_row, _ = writers[feature_map][0]
-            yield from compare(first_row.operation.name, values.reshape(expected.shape), expected, first_sample)
-
-
-def _written_values(
-    schedule: Schedule, feature_map: FeatureMap, writers: Sequence[RowWrites], samples: int
-) -> NDArray[np.int8]:
-    """Replays the writes to a map. The values are samples × pixels × channels, and masked where none was written."""
     m = schedule.engines[0].shape.m
-    words = np.ma.masked_all((samples, feature_map.words(m), m), np.int8)
+    for tensor, expected in tensors.items():
+        for feature_map, name in maps_of.get(tensor, {}).items():
+            root, start, step, _ = feature_map.in_root(m)
+            words = _written_words(root, writers[root], m, len(expected))
+            its_words = start + step * np.arange(feature_map.pixels)[:, None] + np.arange(feature_map.groups(m))
+            values = words[:, its_words].reshape(len(expected), feature_map.pixels, -1)[..., : feature_map.channels]
+            yield from compare(name, values.reshape(expected.shape), expected, first_sample)
+
+
+def _written_words(root: FeatureMap, writers: Sequence[RowWrites], m: int, samples: int) -> NDArray[np.int8]:
+    """Replays the writes to a map. The result is samples × words × lanes, and masked where nothing was written."""
+    words = np.ma.masked_all((samples, root.words(m), m), np.int8)
     for row, writes in writers:
+        assert isinstance(row.job, Tiled | Packing)
+        addresses, numbers = written_words(row.job, row.operands, m)
+        number_at = np.full(1 + max(addresses.max(), writes["address"].max(initial=0)), -1)
+        number_at[addresses] = numbers
         # A row writes equally often for each sample.
         sample_numbers = np.arange(len(writes)) * samples // max(1, len(writes))
-        offsets = _offsets(schedule, row, writes["address"].astype(np.int64))
-        inside = offsets >= 0
-        words[sample_numbers[inside], offsets[inside]] = writes["word"][inside]
-
-    by_group = words.reshape(samples, -1, feature_map.pixels, m)[..., : feature_map.lanes(m)]
-    by_pixel = by_group.transpose(0, 2, 1, 3).reshape(samples, feature_map.pixels, -1)
-    return by_pixel[..., : feature_map.channels]
-
-
-def _offsets(schedule: Schedule, row: Row, addresses: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Which words of the whole map a row wrote at these addresses; −1 for those outside it."""
-    target = row.operation.maps[0]
-    words = addresses - schedule.layout.addresses[target]
-    if kept_pixels := schedule.layout.rolling.get(target):
-        # A rolling buffer's addresses wrap around in each group. The row's first pixel tells which lap it is on.
-        job = row.job
-        assert isinstance(job, Tiled | Packing)
-        walk = job.drain if isinstance(job, Tiled) else job.walk
-        first_pixel = walk.values["address"]["start"]
-        groups = words // kept_pixels
-        pixels = first_pixel + (words - first_pixel) % kept_pixels
-        words = groups * target.pixels + pixels
-    offsets = target.offsets(schedule.engines[0].shape.m)
-    inside = (words >= 0) & (words < len(offsets))
-    return np.where(inside, offsets.take(words, mode="clip"), -1)
+        written = number_at[writes["address"]]
+        inside = written >= 0
+        words[sample_numbers[inside], written[inside]] = writes["word"][inside]
+    return words

@@ -65,6 +65,11 @@ class Timing:
         return self.sums + Requantizer.latency + Clamp.latency
 
     @cached_property
+    def first_skip(self) -> int:
+        """From `start` to a fused ADD's first read, at the earliest."""
+        return self.first_step + self.destination + self.clamped - Residual.gathering - self.read
+
+    @cached_property
     def added(self) -> int:
         """From a destination to its values after the fused ADD."""
         return self.clamped + (Residual.latency(self.config) if self.config.residual_depth else 0)
@@ -91,6 +96,7 @@ class Datapath(wiring.Component):
         map_word: the word of that read or of a `skip`, `Timing.read` cycles later.
         did_read: a pulse for each word that was read inside the feature map, for the counters.
         steal: holds the reader up for a cycle, so that the DMA can read.
+        stealing: a fused ADD will do that in the next cycle.
         weight_read, weight_address: a read of the weight buffer.
         weights: its word, after that buffer's latency.
         scale_read, scale_address: a read of the scale buffer.
@@ -115,6 +121,7 @@ class Datapath(wiring.Component):
             "map_word": In(config.shape.word),
             "did_read": Out(1),
             "steal": In(1),
+            "stealing": Out(1),
             "weight_read": Out(1),
             "weight_address": Out(range(config.weights.depth)),
             "weights": In(config.shape.weights),
@@ -186,10 +193,10 @@ class Datapath(wiring.Component):
 
     def _add_drain(self, m: Module, stepper: Stepper) -> Drain:
         m.submodules.drain = drain = Drain(self.config)
+        wiring.connect(m, stepper.chunk, drain.chunk)
         m.d.comb += [
             drain.job.eq(self.job.writer),
             drain.start.eq(self.start),
-            drain.advance.eq(stepper.draining),
             self.done.eq(drain.done),
         ]
         return drain
@@ -270,8 +277,9 @@ class Datapath(wiring.Component):
         wiring.connect(m, drain.o, residual.destination)
         wiring.connect(m, residual.read, wiring.flipped(self.skip))
         m.d.comb += [
-            reader.steal.eq(residual.steal),  # in place of the DMA, which such an engine never has
-            residual.skip.eq(self.job.writer.skip),
+            reader.steal.eq(self.steal | residual.steal),
+            self.stealing.eq(residual.warning),
+            residual.skip.eq(drain.skip),
             residual.word.eq(self.map_word),
             residual.job.eq(job),
             residual.values.eq(values),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Const, EnableInserter, Module, Mux, Signal, Value
+from amaranth import Cat, EnableInserter, Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import ceil_log2, exact_log2
@@ -11,19 +11,10 @@ from convloom.hw.config import EngineConfig
 from convloom.hw.datapath.write_back import write_signature
 from convloom.hw.lib.address_generator import AddressGenerator
 from convloom.hw.lib.countdown import Countdown
-from convloom.hw.lib.pipeline import delay, fan_out, gather, register
+from convloom.hw.lib.pipeline import delay, fan_out, first_lanes, gather, register
 from convloom.hw.lib.skid import Skid
 from convloom.hw.ports import BEAT_BYTES, Beat
 from convloom.hw.table import table_of
-
-
-def _first_lanes(m: Module, count: Value, lanes: int, name: str) -> Value:
-    """One bit for each lane below `count`, which is signed, a cycle later."""
-    bits = exact_log2(lanes)
-    low = register(m, count[:bits], f"{name}_low")
-    large = register(m, count[bits:].any(), f"{name}_large")
-    negative = register(m, count[-1], f"{name}_negative")
-    return Mux(negative, 0, ~(Const(-1, lanes) << low)[:lanes] | large.replicate(lanes))
 
 
 class Packer(wiring.Component):
@@ -142,8 +133,8 @@ class Packer(wiring.Component):
         word = Signal(layout, reset_less=True)
         with m.If(words.i.ready):
             beats = register(m, (beat - previous)[: len(beat)], "beats")
-            left = _first_lanes(m, token.left, lanes, "left")
-            before = _first_lanes(m, token.before, lanes, "before")
+            left = first_lanes(m, token.left, lanes, "left")
+            before = first_lanes(m, token.before, lanes, "before")
             m.d.sync += [
                 valid.eq(loops.o.valid),
                 words.i.valid.eq(valid),

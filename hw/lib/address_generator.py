@@ -47,24 +47,24 @@ def _alike(names: tuple[str, ...], bits: int) -> data.StructLayout:
 class Nest:
     """Nested loops, and the values that they move, such as an address or a coordinate.
 
-    A value in `rolling` can go round a rolling buffer: the bits of its `wrap` are cleared, before its `base` and the
-    share of the loops named there are added.
+    A value in `rolling` is an address that can go round a rolling buffer once. Its loops give a signed offset, which
+    counts from the buffer's `end` while it is negative, and from its `beginning` after that.
     """
 
     loops: Mapping[str, int]  # outermost first, with the bits of each count
     values: Mapping[str, tuple[int, tuple[str, ...]]]  # each value's bits, and the loops that move it
-    rolling: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    rolling: tuple[str, ...] = ()
     abreast: int = 2  # loops that step in one cycle; more take fewer registers, and a slower clock
 
     @cached_property
     def layout(self) -> data.StructLayout:
         """Of a walk: each loop's count less one, whether that is above 0, and each value's start and steps."""
         steps = {}
-        for name, (bits, loops) in self.values.items():
+        for name, (_, loops) in self.values.items():
             terms = ("start", *loops)
             if name in self.rolling:
-                terms += ("base", "wrap")
-            steps[name] = _alike(terms, bits)
+                terms += ("beginning", "end")
+            steps[name] = _alike(terms, self.sum_bits(name))
         return Fields({"limits": Fields(self.loops), "repeats": _alike(tuple(self.loops), 1), **steps})
 
     @cached_property
@@ -78,39 +78,37 @@ class Nest:
         """From the innermost loop out, the cycles that each runs behind it: one more for every `abreast` loops."""
         return {loop: depth // self.abreast for depth, loop in enumerate(reversed(list(self.loops)))}
 
-    def parts(self, name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The loops that move a value within its rolling buffer, and those that move it from one to the next."""
-        outside = self.rolling.get(name, ())
-        return tuple(loop for loop in self.values[name][1] if loop not in outside), outside
+    def sum_bits(self, name: str) -> int:
+        """Of the sum of the loops' shares of a value."""
+        bits, _ = self.values[name]
+        return bits + 1 if name in self.rolling else bits
 
     @cached_property
     def latency(self) -> int:
         """Cycles from `advance` to its token: what the outermost loop needs, or the slowest value's adders."""
         latency = 2 + max(self.lags.values())
-        for name in self.values:
+        for name, (_, loops) in self.values.items():
             wrapping = 1 if name in self.rolling else 0
-            for loops in self.parts(name):
-                if loops:
-                    latency = max(latency, sum_time(1 + self.lags[loop] for loop in loops) + wrapping)
+            latency = max(latency, sum_time(1 + self.lags[loop] for loop in loops) + wrapping)
         return latency
 
     def fields(self, walk: Walk) -> dict[str, Any]:
         """`walk` in the form of `layout`. Values wrap, as they do in hardware; counts must fit."""
         values = {}
         for name, steps in walk.values.items():
-            bits, _ = self.values[name]
-            values[name] = {loop: step % (1 << bits) for loop, step in steps.items()}
+            modulus = 1 << self.sum_bits(name)
+            values[name] = {loop: step % modulus for loop, step in steps.items()}
         limits = {loop: count - 1 for loop, count in walk.counts.items()}
         return {"limits": limits, "repeats": {loop: limit > 0 for loop, limit in limits.items()}, **values}
 
     def trace(self, walk: Walk, name: str, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """What the value `name` is, before it wraps, at each of these positions in the walk."""
+        """What the value `name` is at each of these positions in the walk, if it had any number of bits."""
         steps = walk.values.get(name, {})
         values = np.full(len(positions), steps.get("start", 0))
         for loop in reversed(list(self.loops)):
             positions, index = np.divmod(positions, walk.counts.get(loop, 1))
             values += index * steps.get(loop, 0)
-        return values
+        return values + np.where(values < 0, steps.get("end", 0), steps.get("beginning", 0))
 
 
 class _Counter(NamedTuple):
@@ -124,7 +122,8 @@ class _Counter(NamedTuple):
 class AddressGenerator(wiring.Component):
     """Runs `walk` once after `start`: each cycle of `advance` gives one token, `nest.latency` cycles later.
 
-    There is no gap between one loop's end and the next one's step.
+    There is no gap between one loop's end and the next one's step. A cycle without `advance` shows the token that the
+    next one will give, but not as valid.
 
     Ports:
         walk: the loops' counts and the values' steps. It must hold from `start` to the last token.
@@ -194,26 +193,22 @@ class AddressGenerator(wiring.Component):
         """One of the nest's values, in time for its token."""
         steps = self.walk[name]
         latency = self.nest.latency
-        inside, outside = self.nest.parts(name)
         if name not in self.nest.rolling:
-            return self._sum(m, name, inside, counters, steps.start, latency)
-        offset = self._sum(m, name, inside, counters, steps.start, latency - 1)
-        base = self._sum(m, name, outside, counters, steps.base, latency - 1)
-        return register(m, ((offset & ~steps.wrap) + base)[: len(steps.base)], name)
+            return self._sum(m, name, counters, latency)
+        offset = self._sum(m, name, counters, latency - 1)
+        base = Mux(offset[-1], steps.end, steps.beginning)
+        return register(m, (offset + base)[: len(offset) - 1], name)
 
-    def _sum(
-        self, m: Module, name: str, loops: tuple[str, ...], counters: Mapping[str, _Counter], origin: Value, time: int
-    ) -> Value:
-        """`origin` plus these loops' shares of a value, `time` cycles after `advance`."""
-        if not loops:
-            return origin
-        bits, _ = self.nest.values[name]
+    def _sum(self, m: Module, name: str, counters: Mapping[str, _Counter], time: int) -> Value:
+        """A value's start plus its loops' shares, `time` cycles after `advance`."""
+        _, loops = self.nest.values[name]
+        bits = self.nest.sum_bits(name)
         terms = []
         for loop in loops:
             share = Signal(bits, name=f"{name}_{loop}", reset_less=True)
             with m.If(counters[loop].wrapped):
-                # The first loop's share starts from the origin, which saves an adder.
-                m.d.sync += share.eq(origin if loop == loops[0] else 0)
+                # The first loop's share begins at the value's start, which saves an adder.
+                m.d.sync += share.eq(self.walk[name].start if loop == loops[0] else 0)
             with m.Elif(counters[loop].stepped):
                 m.d.sync += share.eq(share + self.walk[name][loop])
             terms.append((share, 1 + self.nest.lags[loop]))

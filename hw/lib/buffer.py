@@ -25,6 +25,13 @@ class Tiling:
     depth: int
     block_width: int
     block_depth: int
+    in_luts: bool = False  # its blocks are made of LUTs
+
+    @classmethod
+    def of_luts(cls, width: int, depth: int) -> "Tiling":
+        """For a wide buffer that is so shallow that it would leave block RAMs nearly empty."""
+        whole_depth = 1 << ceil_log2(depth)
+        return cls(width, whole_depth, block_width=width, block_depth=whole_depth, in_luts=True)
 
     @classmethod
     @cache
@@ -118,7 +125,7 @@ class Buffer(wiring.Component):
             enable_copy = column * enable_copies // tiling.columns
             words = []
             for bank in range(tiling.banks):
-                m.submodules[f"ram_{column}_{bank}"] = ram = Ram(len(part), tiling.block_depth)
+                m.submodules[f"ram_{column}_{bank}"] = ram = Ram(len(part), tiling.block_depth, in_luts=tiling.in_luts)
                 address_copy = (column * tiling.banks + bank) // _NEIGHBOURS
                 m.d.comb += [
                     ram.write.eq(write_enables[bank][enable_copy]),

@@ -5,7 +5,8 @@ from functools import reduce
 from math import ceil
 from typing import Any
 
-from amaranth import Cat, Module, Shape, Signal, Value
+from amaranth import Cat, Const, Module, Mux, Shape, Signal, Value
+from amaranth.utils import exact_log2
 
 SEGMENT = 32  # flip-flops that share one copy of an enable
 Term = tuple[Any, int]  # stands for `value << shift`
@@ -64,6 +65,15 @@ def gather(m: Module, beat: Value, valid: Value, beats: int, cycles: int, name: 
 def below(a: Value, b: Value) -> Value:
     """`a < b`, as the sign of a difference: one carry chain, where Yosys would add a test for equality to it."""
     return (a - b)[-1]
+
+
+def first_lanes(m: Module, count: Value, lanes: int, name: str) -> Value:
+    """One bit for each lane below `count`, which is signed, a cycle later."""
+    bits = exact_log2(lanes)
+    low = register(m, count[:bits], f"{name}_low")
+    large = register(m, count[bits:].any(), f"{name}_large")
+    negative = register(m, count[-1], f"{name}_negative")
+    return Mux(negative, 0, ~(Const(-1, lanes) << low)[:lanes] | large.replicate(lanes))
 
 
 def sum_time(times: Iterable[int]) -> int:

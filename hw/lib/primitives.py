@@ -39,7 +39,7 @@ class Ram(wiring.Component):
     """One block RAM with a write port, and a read port whose address and data are both registered.
 
     A word may be read from the cycle after its write. A read in the same cycle gives an undefined word.
-    A port draws power only while it is enabled.
+    A port draws power only while it is enabled. One that is `in_luts` takes no block, and behaves alike.
 
     Ports:
         write, write_address, write_data: a write, all in one cycle.
@@ -51,7 +51,8 @@ class Ram(wiring.Component):
 
     latency = 2
 
-    def __init__(self, width: int, depth: int) -> None:
+    def __init__(self, width: int, depth: int, *, in_luts: bool = False) -> None:
+        self.in_luts = in_luts
         self.width = width
         self.depth = depth
         super().__init__(
@@ -66,10 +67,11 @@ class Ram(wiring.Component):
         )
 
     def elaborate(self, platform: Any) -> Any:
-        if hasattr(platform, "get_ram"):
+        if hasattr(platform, "get_ram") and not self.in_luts:
             return platform.get_ram(self)
         m = Module()
-        m.submodules.words = words = memory.Memory(shape=self.width, depth=self.depth, init=[])
+        attrs = {"ram_style": "distributed"} if self.in_luts else None
+        m.submodules.words = words = memory.Memory(shape=self.width, depth=self.depth, init=[], attrs=attrs)
         write = words.write_port()
         read = words.read_port()
         word = Signal(self.width, reset_less=True)

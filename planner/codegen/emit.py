@@ -13,8 +13,7 @@ from convloom.planner.codegen.constants import Bytes, Words
 from convloom.planner.codegen.layer_table import encode_rows
 from convloom.planner.codegen.program import Ends, Program
 from convloom.planner.ir import Kernel
-from convloom.planner.mapping.schedule import Schedule
-from convloom.planner.memory.constants import Block
+from convloom.planner.mapping.schedule import Block, Schedule
 from convloom.planner.memory.paging import StreamedSchedule
 
 Tables = list[list[bytes]]  # each engine's rows
@@ -22,49 +21,39 @@ Tables = list[list[bytes]]  # each engine's rows
 
 def emit_program(schedule: Schedule, design_id: int) -> Program:
     tables = [list(encode_rows(schedule, config)) for config in schedule.engines]
-    if isinstance(schedule, StreamedSchedule):
-        entries = _off_chip_entries(schedule, tables)
-    else:
-        entries = _on_chip_entries(schedule, tables)
+    entries = _entries_of(schedule, tables)
     body = b"".join([_beat(design_id), *entries, _end_entry(schedule)])
     beats = np.frombuffer(body + _beat(zlib.crc32(body)), "<u4")
     return Program(beats, tuple(Ends.of(model.inputs, model.results) for model in schedule.models))
 
 
-def _on_chip_entries(schedule: Schedule, tables: Tables) -> Iterator[bytes]:
-    for engine, rows in enumerate(tables):
-        yield _table_entries(engine, rows)
-    for config, its_rows in zip(schedule.engines, schedule.rows, strict=True):
-        kernels = dict.fromkeys(row.operation for row in its_rows if isinstance(row.operation, Kernel))
-        for kernel in kernels:
-            words = Words(kernel, config)
-            for into, start in schedule.layout.constants[kernel].items():
-                yield _entries(config.in_core.number, Target[into.name], _in_beats(words.of(into), BEAT_BYTES), start)
-
-
-def _off_chip_entries(schedule: StreamedSchedule, tables: Tables) -> Iterator[bytes]:
-    """Each engine gets the first page of its table and its pinned constants, and fetches all else from the memory."""
-    port_bytes = schedule.engines[0].port_bytes
+def _entries_of(schedule: Schedule, tables: Tables) -> Iterator[bytes]:
+    """Each engine gets the first page of its table and its pinned constants. Off-chip memory gets all else."""
     stored_rows = []
     for engine, rows in enumerate(tables):
-        if schedule.rows[engine]:
+        if isinstance(schedule, StreamedSchedule) and schedule.rows[engine]:
             stored_rows += rows
             yield _table_entries(engine, rows[: len(schedule.pages[engine][0])])
-        else:  # its one row only ends the round
+        else:
             yield _table_entries(engine, rows)
 
     @lru_cache(1)  # a kernel's blocks come together
     def words_of(kernel: Kernel, engine: int) -> Words:
         return Words(kernel, schedule.engines[engine])
 
-    def beats_of(block: Block) -> Bytes:
-        return _in_beats(words_of(block.kernel, block.owner.engine).of(block.into, block.ranges), port_bytes)
+    port_bytes = schedule.engines[0].port_bytes
 
-    for block, words in schedule.constants.pinned.items():
+    def beats_of(block: Block) -> Bytes:
+        return _in_beats(words_of(block.kernel, block.owner.engine).of(block.into, block.constants), port_bytes)
+
+    layout = schedule.layout
+    for block, words in layout.pinned.items():
         yield _entries(block.owner.engine, Target[block.into.name], beats_of(block), words.start)
-    streamed = [beats_of(block).tobytes() for block in schedule.constants.blocks]
-    table = _in_beats(_table_words(stored_rows), port_bytes).tobytes()
-    yield _memory_entries(schedule.constants.start, b"".join([*streamed, table]), port_bytes)
+    if isinstance(schedule, StreamedSchedule):
+        streamed = [beats_of(block).tobytes() for block in layout.streamed]
+        table = _in_beats(_table_words(stored_rows), port_bytes).tobytes()
+        start = min(layout.streamed.values(), default=layout.memory_beats)
+        yield _memory_entries(start, b"".join([*streamed, table]), port_bytes)
 
 
 def _memory_entries(start: int, contents: bytes, port_bytes: int) -> bytes:

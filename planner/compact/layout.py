@@ -15,7 +15,8 @@ from convloom.planner.lowering.lower import Lowered
 from convloom.planner.mapping.assignment import Models
 from convloom.planner.mapping.ports import Packing, Unpacking, pack_first_layer
 from convloom.planner.mapping.schedule import Job, Requirements
-from convloom.planner.mapping.tiles import tile
+from convloom.planner.mapping.sub_kernel import SubKernel
+from convloom.planner.mapping.tiles import Tiled, plain_axes
 from convloom.planner.memory.allocator import lifetimes, pack, times
 
 _MOST_PACKING_RUNS = 64  # past these, their commands take more space than packing a first layer is worth
@@ -58,7 +59,8 @@ class CompactLayout:
         rows = []
         for index, operation in enumerate(self.operations):
             if isinstance(operation, Kernel):
-                job = tile(operation, OnePixel(), reuse_depth=0, height=1)
+                whole = SubKernel.whole(operation, LANES)
+                job = Tiled(operation, whole, OnePixel(), *plain_axes(operation, whole), height=1, reuse_depth=0)
                 rows.append(RowWork(job, list(kernel_runs(job, self.addresses, self.weight_depth))))
             elif isinstance(operation, Load):
                 # A reshape's Load takes the map of the Store before it.
@@ -120,7 +122,7 @@ def _operations(model: Lowered) -> tuple[Operation, ...]:
     plain = tuple(
         replace(operation, spare=None) if isinstance(operation, Kernel) else operation for operation in model.operations
     )
-    packed = pack_first_layer(plain, LANES)
+    packed = pack_first_layer(plain, OnePixel())
     packings = [operation.cut for operation in packed if isinstance(operation, Load) and operation.cut]
     run_count = sum(packing.words * alignment_period(packing.length) for packing in packings)
     return packed if run_count <= _MOST_PACKING_RUNS else plain

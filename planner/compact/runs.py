@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from convloom.hw.compact.config import DIGIT_BITS, LANES, PERIOD, TAPS, OnePixel, Opening
 from convloom.hw.lib.address_generator import Walk
 from convloom.model.arithmetic import Integers
-from convloom.planner.codegen.constants import arrange_weights, spread
-from convloom.planner.ir import FeatureMap, Kernel, Mode, Scales
+from convloom.planner.codegen.constants import arrange_weights, in_groups
+from convloom.planner.ir import FeatureMap, Grid, Kernel, Mode, Scales
 from convloom.planner.mapping.ranges import chunks
 from convloom.planner.mapping.tiles import Axis, Tiled
 
@@ -84,14 +84,16 @@ def kernel_runs(job: Tiled, addresses: Mapping[FeatureMap, int], weight_depth: i
         weights = np.broadcast_to(weights, (len(weights), *tap_counts.values(), LANES, LANES))
     scales = _scales(kernel)
     address_steps = _address_steps(job, addresses)
+    pixels = kernel.target_pixels
     settings = _settings(kernel) | {"uniform": is_uniform}
 
     for group in range(kernel.target.groups(LANES)):
         source = addresses[kernel.sources[0]]
         if kernel.mode is not Mode.DENSE:  # each group of results has its own group of the source
-            source += group * kernel.sources[0].pixels
+            # The channels that a pad adds have none, and may read any.
+            source += min(group, kernel.sources[0].groups(LANES) - 1) * kernel.sources[0].pixels
         target = addresses[kernel.target] + group * kernel.target.pixels
-        for rows, columns in _evenly_spaced(job.y.results, job.x.results, job.y.target_step):
+        for rows, columns in _evenly_spaced(job.y.results, job.x.results, pixels):
             down = replace(job.y, results=rows)
             across = replace(job.x, results=columns)
             x = _coordinate(across, result_loop="column", tap_loop="kx")
@@ -100,9 +102,9 @@ def kernel_runs(job: Tiled, addresses: Mapping[FeatureMap, int], weight_depth: i
             digits = digits_of(weights[group % len(weights)], least_digits(counts))
             run = DatapathRun(
                 walk=Walk(counts | {"digit": len(digits)}, {"address": address_steps, "x": x.steps, "y": y.steps}),
-                source=source + down.start * down.source_step + across.start,
-                target=target + rows[0] * down.target_step + columns[0],
-                stride=1 if len(columns) > 1 else down.target_step,
+                source=source + kernel.source_pixels.at(down.start, across.start),
+                target=target + pixels.at(rows[0], columns[0]),
+                stride=pixels.column_step if len(columns) > 1 else pixels.row_step,
                 weights=digits.reshape(-1, LANES, LANES),
                 scales=scales[group % len(scales)],
                 settings=settings | {"width": x.limit, "height": y.limit},
@@ -118,11 +120,12 @@ def kernel_runs(job: Tiled, addresses: Mapping[FeatureMap, int], weight_depth: i
 def _address_steps(job: Tiled, addresses: Mapping[FeatureMap, int]) -> dict[str, int]:
     """What each loop adds to the address that is read."""
     first_source, *other_sources = job.kernel.sources
+    _, width = job.kernel.source_size
     steps = {
-        "row": job.y.stride * job.y.source_step,
+        "row": job.y.stride * width,
         "column": job.x.stride,
         "input": first_source.pixels if job.kernel.mode is Mode.DENSE else 0,
-        "ky": job.y.dilation * job.y.source_step,
+        "ky": job.y.dilation * width,
         "kx": job.x.dilation,
     }
     # With several sources, the taps are the same pixel of each.
@@ -148,9 +151,7 @@ def _settings(kernel: Kernel) -> dict[str, int]:
 def _weights(kernel: Kernel) -> Integers:
     """(groups, input groups, rows, columns, outputs, inputs). Axes of 1 broadcast; a depthwise step is a diagonal."""
     if kernel.mode is Mode.DENSE:
-        steps = arrange_weights(kernel, OnePixel()).astype(np.int64)
-        _, rows, columns, _ = kernel.weights.shape
-        return steps.reshape(len(steps), -1, rows, columns, LANES, LANES)
+        return np.moveaxis(arrange_weights(kernel, OnePixel()).astype(np.int64), 3, 1)
     diagonals = np.moveaxis(_by_lane(kernel.whole_weights, kernel), 1, -1)  # (groups, rows, columns, lanes)
     return diagonals[:, None, ..., None] * np.eye(LANES, dtype=np.int64)
 
@@ -167,12 +168,12 @@ def _by_lane(values: NDArray[Any], kernel: Kernel) -> NDArray[Any]:
     """Splits the first axis, of channels or of 1, into groups and lanes."""
     if len(values) == 1:
         return values[None].repeat(LANES, axis=1)
-    return spread(values, 0, kernel.target, LANES, LANES)
+    return in_groups(values, 0, LANES)
 
 
-def _evenly_spaced(rows: range, columns: range, map_width: int) -> list[tuple[range, range]]:
+def _evenly_spaced(rows: range, columns: range, pixels: Grid) -> list[tuple[range, range]]:
     """Cuts an area into parts whose addresses have one stride. If it is narrower than its map, those are lines."""
-    if len(columns) == map_width:
+    if len(columns) * pixels.column_step == pixels.row_step:
         return [(rows, columns)]
     if len(rows) <= len(columns):
         return [(row, columns) for row in chunks(rows, 1)]

@@ -1,6 +1,6 @@
 """Schedules a model on a compact engine: its commands, and its rows in the form that the full engine's have."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -10,10 +10,14 @@ from convloom.hw.ports import BEAT_BYTES
 from convloom.hw.table import Into
 from convloom.planner.compact.commands import Command, CommandWriter, flash_words, with_flash
 from convloom.planner.compact.layout import CompactLayout
+from convloom.planner.compact.shuffles import region_of
 from convloom.planner.design import Design
-from convloom.planner.ir import FeatureMap, Store
+from convloom.planner.ir import DmaTransfer, FeatureMap, Store
 from convloom.planner.mapping.assignment import Models, Owner, name_of
-from convloom.planner.mapping.schedule import Layout, Node, Place, Row, Schedule
+from convloom.planner.mapping.operands import Operands
+from convloom.planner.mapping.ports import LINE
+from convloom.planner.mapping.schedule import Job, Layout, MapSpace, Node, Place, Row, Schedule, operation_of
+from convloom.planner.mapping.tiles import Tiled
 
 _OWNER = Owner(engine=0, stage=0, model=0)  # there is only one of each
 
@@ -46,7 +50,7 @@ def compact_schedule(models: Models, design: Design) -> CompactSchedule:
 
 
 def schedule_layout(layout: CompactLayout, config: CompactConfig) -> CompactSchedule:
-    rows = _with_counter_starts([Row(job, _OWNER) for job, _ in layout.rows], config)
+    rows = _with_counter_starts([_row(job, layout.addresses) for job, _ in layout.rows], config)
     writer = CommandWriter(config)
     commands: list[Command] = []
     for index, (_, works) in enumerate(layout.rows):
@@ -58,10 +62,27 @@ def schedule_layout(layout: CompactLayout, config: CompactConfig) -> CompactSche
     return CompactSchedule(
         models=tuple(layout.models),
         engines=(config,),
-        layout=Layout([_node(row, layout.addresses) for row in rows], layout.addresses),
+        layout=Layout([_node(row, layout.addresses) for row in rows], list(_spaces(layout.addresses))),
         rows=[rows],
         commands=with_flash(commands, layout.command_words),
     )
+
+
+def _row(job: Job, addresses: Mapping[FeatureMap, int]) -> Row:
+    """It says where its maps lie, for the checks."""
+    assert not isinstance(job, DmaTransfer)
+    operation = operation_of(job)
+    source_pixels = job.kernel.source_pixels if isinstance(job, Tiled) else LINE
+    target_pixels = job.kernel.target_pixels if isinstance(job, Tiled) else LINE
+    operands = Operands(tuple(region_of(source, source_pixels, addresses[source]) for source in operation.sources))
+    if not isinstance(operation, Store):
+        operands = replace(operands, target=region_of(operation.target, target_pixels, addresses[operation.target]))
+    return Row(job, _OWNER, operands=operands)
+
+
+def _spaces(addresses: Mapping[FeatureMap, int]) -> Iterator[MapSpace]:
+    for feature_map, start in addresses.items():
+        yield MapSpace(feature_map, range(start, start + feature_map.words(LANES)), {_OWNER.engine})
 
 
 def _with_counter_starts(rows: Sequence[Row], config: CompactConfig) -> list[Row]:
@@ -81,6 +102,7 @@ def _rows_by_layer(rows: Sequence[Row]) -> list[range]:
 def _node(row: Row, addresses: Mapping[FeatureMap, int]) -> Node:
     """The row, with the places that it reads and writes."""
     places: list[Place] = []
+    assert not isinstance(row.operation, DmaTransfer)
     for feature_map in row.operation.maps:
         start = addresses[feature_map]
         places.append(((_OWNER.engine, Into.MAPS), range(start, start + feature_map.words(LANES))))

@@ -11,10 +11,16 @@ import numpy as np
 from convloom.hw.compact.config import LANES, TAPS
 from convloom.hw.lib.address_generator import Walk
 from convloom.planner.compact.runs import DatapathRun, digits_of, least_digits
-from convloom.planner.ir import FeatureMap, unscaled
-from convloom.planner.mapping.ports import Packing
+from convloom.planner.ir import FeatureMap, Grid, unscaled
+from convloom.planner.mapping.operands import Region
+from convloom.planner.mapping.ports import LINE, Packing
 
 _SETTINGS = {"width": 1, "height": 1, "low": -128, "high": 127}  # nothing is padded or clamped
+
+
+def region_of(feature_map: FeatureMap, pixels: Grid, address: int) -> Region:
+    """In the compact engine's RAM, each group of a map has all its pixels together."""
+    return Region(range(address, address + feature_map.words(LANES)), pixels, group_step=feature_map.pixels)
 
 
 def in_stream_order(feature_map: FeatureMap) -> bool:
@@ -40,8 +46,9 @@ def packing_runs(job: Packing, source: int, target: int) -> Iterator[DatapathRun
     """
     packing = job.cut
     lines = job.walk.counts["line"]
-    line_step = job.walk.values["address"]["line"]
-    word_step = job.walk.values["address"]["word"]
+    address_steps = region_of(job.load.target, LINE, 0).steps(job.target_words)
+    line_step = address_steps["line"]
+    word_step = address_steps["word"]
     period = alignment_period(packing.length)
     period_words = period * packing.length // LANES
     for word in range(packing.words):

@@ -16,12 +16,12 @@ def lower_weighted(layer: Weighted, builder: Builder) -> Kernel:
     channels = layer.inputs[0].shape[-1]
     match layer:
         case Conv():
-            fields = _convolution(layer, ungrouped(layer.weights, layer.groups), builder)
+            fields = _convolution(layer, layer.weights, layer.groups, builder)
         case Depthwise() if len(layer.weights) == channels:
             fields = dict(_sliding_window(layer, builder), mode=Mode.DEPTHWISE, weights=layer.weights[..., None])
         case Depthwise():
             # With a depth multiplier, a channel's results land in other lanes, which only a dense kernel can do.
-            fields = _convolution(layer, ungrouped(layer.weights[..., None], channels), builder)
+            fields = _convolution(layer, layer.weights[..., None], channels, builder)
         case Dense():
             fields = matrix_product(layer, layer.weights, builder)
     # The array multiplies the values as they are stored, so the bias takes off what their zero point adds.
@@ -65,8 +65,8 @@ def _sliding_window(layer: Conv | Depthwise | MaxPool, builder: Builder, channel
     }
 
 
-def _convolution(layer: Conv | Depthwise, weights: NDArray[Any], builder: Builder) -> dict[str, Any]:
-    """The maps, geometry and weights of a dense kernel.
+def _convolution(layer: Conv | Depthwise, weights: NDArray[Any], blocks: int, builder: Builder) -> dict[str, Any]:
+    """The maps, geometry and weights of a dense kernel. The weights are for the inputs of one of its `blocks`.
 
     The source may hold each pixel as several shorter ones, as it does after a join of channels. The kernel then reads
     them where they lie, with a window that is that many times as wide.
@@ -74,7 +74,8 @@ def _convolution(layer: Conv | Depthwise, weights: NDArray[Any], builder: Builde
     window = layer.window
     height, width, channels = layer.inputs[0].shape
     taps_are_adjacent = window.size[1] == 1 or window.dilation[1] == 1
-    if taps_are_adjacent:
+    weights = ungrouped(weights, blocks)
+    if taps_are_adjacent and blocks == 1:
         channels = builder.map_in_parts(layer.inputs[0], channels).channels
     parts = weights.shape[-1] // channels
     if parts != 1:
@@ -89,6 +90,7 @@ def _convolution(layer: Conv | Depthwise, weights: NDArray[Any], builder: Builde
         "weights": weights.reshape(len(weights), *window.size, channels),
         "source_size": (height, width * parts),
         "window": window,
+        "blocks": blocks,
     }
 
 

@@ -70,7 +70,7 @@ def _can_pool(before: Kernel, pool: Kernel) -> bool:
         return False
     if pool.sources != (before.target,) or pool.source_size != before.size:
         return False
-    if before.area is not None or before.pooled:
+    if before.area or before.scatter or before.pooled:
         return False
     # The pool's own table would come before the maximum, which is the same only if it never falls.
     return pool.lookup is None or bool((pool.lookup[1:] >= pool.lookup[:-1]).all())

@@ -12,6 +12,7 @@ from convloom.model.graph import (
     Add,
     AveragePool,
     Concat,
+    Conv,
     Gather,
     Graph,
     Layer,
@@ -30,11 +31,13 @@ from convloom.planner.ir import Kernel, Load, Operation, Store, copy
 from convloom.planner.lowering.add import lower_add
 from convloom.planner.lowering.average import lower_average
 from convloom.planner.lowering.builder import Builder
+from convloom.planner.lowering.channel_pad import is_channel_pad, lower_channel_pad
 from convloom.planner.lowering.conv import lower_max_pool, lower_weighted
 from convloom.planner.lowering.data_movement import lower_concat, lower_move
 from convloom.planner.lowering.fusing import fuse_pools, fuse_tables
 from convloom.planner.lowering.mul import lower_product
 from convloom.planner.lowering.overflow import check_overflow
+from convloom.planner.lowering.phases import lower_resize, lower_transposed, resize_factors, spreads
 from convloom.planner.lowering.pointwise import lower_linear
 from convloom.planner.lowering.rewrites import fold
 from convloom.planner.lowering.with_constant import lower_constant
@@ -66,9 +69,13 @@ def lower(graph: Graph, scale_bits: int) -> Lowered:
     _check_outputs(core)
     check_overflow(core, scale_bits)
     builder = Builder(core.inputs, scale_bits)
+    spread_maps = spreads(core)
     for layer in core.layers:
         builder.begin_layer()
-        _lower_layer(layer, builder)
+        if isinstance(layer, Conv) and layer.inputs[0] in spread_maps:
+            builder.add(*lower_transposed(layer, spread_maps[layer.inputs[0]], builder))
+        elif layer.output not in spread_maps:
+            _lower_layer(layer, builder)
     stores = _stores(core.outputs, builder)
     loads = _loads(core.inputs, builder)
     operations = fuse_tables([*loads, *builder.operations, *stores], builder.tables)
@@ -108,6 +115,10 @@ def _lower_layer(layer: Layer, builder: Builder) -> None:
     match layer:
         case Reshape():
             builder.maps[layer.output] = builder.maps[layer.inputs[0]]
+        case Gather() if is_channel_pad(layer):
+            builder.add(lower_channel_pad(layer, builder))
+        case Gather() if factors := resize_factors(layer):
+            builder.add(*lower_resize(layer, factors, builder))
         case Gather() | Transpose():
             lower_move(layer, builder)
         case Concat():

@@ -45,7 +45,6 @@ def fold(graph: Graph, scale_bits: int) -> Graph:
         merge_moves,
         fold_channels,
         fold_transpose,
-        complete_periods,
         drop_copy,
     ]
     for rule in rules:
@@ -162,28 +161,6 @@ def fold_transpose(layer: Layer, context: Context) -> list[Layer] | None:
     flatten = Reshape(label=before.label, inputs=before.inputs, output=replace(layer.inputs[0]))
     weights = layer.weights[:, np.argsort(origins(before))]
     return [flatten, replace(layer, inputs=(flatten.output,), weights=weights)]
-
-
-def complete_periods(layer: Layer, context: Context) -> list[Layer] | None:
-    """Puts zeros after the last row and column of a transposed convolution's spread input, as after all the others.
-
-    The pattern then repeats to the end, and takes far fewer strided copies.
-    """
-    spread = context.only_before(layer)
-    if not (isinstance(layer, Conv) and isinstance(spread, Gather) and spread.fill == spread.output.zero_point):
-        return None
-    indices = list(spread.indices)
-    for axis in (0, 1):
-        copied = np.flatnonzero(indices[axis] != FILL)
-        if len(copied) > 1:
-            period = copied[1] - copied[0]
-            missing = -len(indices[axis]) % period
-            indices[axis] = np.append(indices[axis], np.full(missing, FILL))
-    shape = tuple(map(len, indices))
-    if shape == spread.output.shape:
-        return None
-    output = replace(spread.output, shape=shape)
-    return [replace(spread, indices=tuple(indices), output=output), replace(layer, inputs=(output,))]
 
 
 def _named_apart(graph: Graph) -> Graph:

@@ -137,9 +137,9 @@ def assign(
     assigned: list[AssignedOp] = []
     for number, layers in enumerate(layer_ranges(models)):
         parts = list(_assign_model(models[number], number, layers, shapes, strategy))
-        packed = pack_first_layer(tuple(part.operation for part in parts), shapes[0].m, port_words)
+        packed = pack_first_layer(tuple(part.operation for part in parts), shapes[0], port_words)
         parts = [AssignedOp(operation, part.owner) for operation, part in zip(packed, parts, strict=True)]
-        assigned += parts if port_words else _with_copies(parts)
+        assigned += _with_copies(parts)
     return sorted(assigned, key=lambda part: -part.owner.stage)
 
 

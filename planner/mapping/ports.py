@@ -7,35 +7,64 @@ from math import ceil
 import numpy as np
 from numpy.typing import NDArray
 
+from convloom.hw.config import Shape
 from convloom.hw.lib.address_generator import Walk
 from convloom.hw.ports import BEAT_BYTES
-from convloom.planner.ir import FeatureMap, InputPacking, Kernel, Load, Mode, Operation, Store
+from convloom.model.graph import Window
+from convloom.planner.ir import (
+    Box,
+    FeatureMap,
+    Grid,
+    InputPacking,
+    Kernel,
+    Load,
+    Mode,
+    Operation,
+    Store,
+    cache_on_kernel,
+)
 from convloom.planner.mapping.stream_chunks import StreamChunks
+from convloom.planner.mapping.tiles import Coordinates
+
+LINE = Grid(origin=0, row_step=0, column_step=1)  # a port takes a map's pixels as one long row
+
+
+def whole_line(feature_map: FeatureMap, m: int) -> Box:
+    """All of a map, as a port takes it."""
+    return Box(range(feature_map.groups(m)), range(1), range(feature_map.pixels))
 
 
 @dataclass(frozen=True)
 class Packing:
-    """A Load, as one LOAD row."""
+    """A Load or a part of it, as one LOAD row."""
 
     load: Load
     m: int
+    part: Box | None = None
+
+    @property
+    def box(self) -> Box:
+        return self.part or whole_line(self.load.target, self.m)
 
     @cached_property
     def cut(self) -> InputPacking:
         """How lines of the stream become words. Unless the Load says otherwise, a line is a pixel."""
         if self.load.cut:
             return self.load.cut
-        target = self.load.target
-        return InputPacking(length=target.channels, words=target.groups(self.m), step=target.lanes(self.m))
+        groups = self.box.groups
+        return InputPacking(length=self.load.target.channels_in(groups, self.m), words=len(groups), step=self.m)
 
     @property
     def words(self) -> int:
-        return self.load.target.groups(self.m) * len(self.span)
+        return self.box.words
 
     @property
-    def span(self) -> range:
-        """The pixels that it writes."""
-        return self.load.span or range(self.load.target.pixels)
+    def target_words(self) -> Coordinates:
+        """The words of a packed line are consecutive pixels. Those of a plain one are the groups of one pixel."""
+        groups, _, pixels = self.box
+        if self.load.cut:
+            return Coordinates({}, {}, {"start": pixels.start, "line": self.cut.words, "word": 1})
+        return Coordinates({"start": groups.start, "word": 1}, {}, {"start": pixels.start, "line": 1})
 
     @property
     def _lines(self) -> int:
@@ -47,14 +76,11 @@ class Packing:
 
     @cached_property
     def walk(self) -> Walk:
-        """Gives each word's address, its position in the stream, and how it lies against the two ends of its line."""
+        """Gives each word's position in the stream, and how it lies against the two ends of its line."""
         cut = self.cut
-        # The words of a packed line are consecutive pixels. Those of a plain one are the groups of one pixel.
-        address = {"line": cut.words, "word": 1} if self.load.cut else {"line": 1, "word": self.load.target.pixels}
         return Walk(
             {"line": self._lines, "word": cut.words},
             {
-                "address": {"start": self.span.start, **address},
                 "position": {"start": -cut.before, "line": cut.length, "word": cut.step},
                 "before": {"start": cut.before, "word": -cut.step},
                 "left": {"start": cut.length + cut.before, "word": -cut.step},
@@ -79,6 +105,10 @@ class Packing:
         return int(self.times[-1])
 
     @property
+    def least_cycles(self) -> int:
+        return max(self.beats, self.words)
+
+    @property
     def tail(self) -> int:
         """Cycles that are left after the last beat."""
         word = np.searchsorted(self._beats_needed, self.beats)  # the first that needs the last beat
@@ -88,39 +118,41 @@ class Packing:
 
 @dataclass(frozen=True)
 class Unpacking:
-    """A Store, as one STORE row."""
+    """A Store or a part of it, as one STORE row."""
 
     store: Store
     m: int
+    part: Box | None = None
+
+    @property
+    def box(self) -> Box:
+        return self.part or whole_line(self.store.source, self.m)
+
+    @property
+    def _channels(self) -> int:
+        return self.store.source.channels_in(self.box.groups, self.m)
 
     @property
     def beats(self) -> int:
-        return ceil(len(self.span) * self.store.source.channels / BEAT_BYTES)
-
-    @property
-    def span(self) -> range:
-        """The pixels that it reads."""
-        return self.store.span or range(self.store.source.pixels)
+        return ceil(len(self.box.columns) * self._channels / BEAT_BYTES)
 
     @property
     def _pixel_bytes(self) -> int:
         """A lone pixel fills its last beat from its own word, which saves reading a whole second pixel."""
-        if len(self.span) > 1:
-            return self.store.source.channels
-        return self.beats * BEAT_BYTES
+        return self._channels if len(self.box.columns) > 1 else self.beats * BEAT_BYTES
+
+    @property
+    def source_words(self) -> Coordinates:
+        groups, _, pixels = self.box
+        return Coordinates({"start": groups.start, "group": 1}, {}, {"start": pixels.start, "pixel": 1})
 
     @cached_property
     def walk(self) -> Walk:
-        """Gives each word's address, and the bytes that are left of its pixel."""
-        source = self.store.source
-        lanes = source.lanes(self.m)
+        """Gives the bytes that are left of each word's pixel."""
         pixels = ceil(self.beats * BEAT_BYTES / self._pixel_bytes)  # reads past the end fill the last beat
         return Walk(
-            {"pixel": pixels, "group": source.groups(self.m), "beat": lanes // BEAT_BYTES},
-            {
-                "address": {"start": self.span.start, "pixel": 1, "group": source.pixels},
-                "left": {"start": self._pixel_bytes, "group": -lanes, "beat": -BEAT_BYTES},
-            },
+            {"pixel": pixels, "group": len(self.box.groups), "beat": ceil(min(self._channels, self.m) / BEAT_BYTES)},
+            {"left": {"start": self._pixel_bytes, "group": -self.m, "beat": -BEAT_BYTES}},
         )
 
     @property
@@ -132,11 +164,14 @@ class Unpacking:
         return pixels_before * cycles_per_pixel + offset_in_pixel // BEAT_BYTES + 1
 
 
-def pack_first_layer(operations: tuple[Operation, ...], m: int, port_words: int | None = None) -> tuple[Operation, ...]:
-    """Lets the input port put a whole row of a kernel in each word, where its few channels allow that.
+def pack_first_layer(
+    operations: tuple[Operation, ...], shape: Shape, port_words: int | None = None
+) -> tuple[Operation, ...]:
+    """Lets the input port put neighbouring taps of a kernel in each word, where its few channels allow that.
 
     That serves the only reader of an input or of a reshape. Off chip, a chunk of the stream may take `port_words`.
     """
+    m = shape.m
     rewritten = list(operations)
     for index, load in enumerate(operations):
         if not isinstance(load, Load):
@@ -145,10 +180,10 @@ def pack_first_layer(operations: tuple[Operation, ...], m: int, port_words: int 
         if len(readers) != 1 or not isinstance(readers[0], Kernel):
             continue
         kernel = readers[0]
-        packing = _row_packing(load, kernel, m)
-        if packing is None:
+        packed = _packed(kernel, load, m, shape.c)
+        if packed is None:
             continue
-        packed_load, packed_kernel = _packed(load, kernel, packing)
+        packed_load, packed_kernel = packed
         ports: list[Load | Store] = [packed_load]
         if load.looped and isinstance(store := operations[index - 1], Store):
             ports.insert(0, store)
@@ -158,39 +193,66 @@ def pack_first_layer(operations: tuple[Operation, ...], m: int, port_words: int 
     return tuple(rewritten)
 
 
-def _row_packing(load: Load, kernel: Kernel, m: int) -> InputPacking | None:
-    """How the port would make a word of each row of the kernel's window, if it can."""
+@cache_on_kernel
+def _packed(kernel: Kernel, load: Load, m: int, c: int) -> tuple[Load, Kernel] | None:
+    """Both, on a map whose channels are a row of the window. A row that is too long for a word takes several."""
+    window = kernel.window
+    taps = window.size[1]
+    stride = window.stride[1]
+    if kernel.mode is not Mode.DENSE or kernel.blocks > 1 or window.dilation[1] != 1 or stride < 1:
+        return None
+    channels = load.target.channels
+    fitting = m // channels
+    word_taps = taps if taps <= fitting else fitting // stride * stride
+    if word_taps < 2:
+        return None
+    saves_steps = ceil(taps / word_taps) * ceil(word_taps * channels / c) < taps * ceil(channels / c)
+    if word_taps < taps and not saves_steps:
+        return None
+    # The last word of a row may have taps to spare. They can also go before the first.
+    for spare_taps in range(-taps % word_taps + 1):
+        if packed := _with_taps_in_words(kernel, load, m, word_taps, spare_taps):
+            return packed
+    return None
+
+
+def _with_taps_in_words(
+    kernel: Kernel, load: Load, m: int, word_taps: int, leading_taps: int
+) -> tuple[Load, Kernel] | None:
+    """If the port can make such words. The `leading_taps`, and any at the row's end, get weights of 0."""
     window = kernel.window
     channels = load.target.channels
-    taps = window.size[1]
-    if kernel.mode is not Mode.DENSE or window.dilation[1] != 1 or taps == 1 or taps * channels > m:
-        return None
-    packing = InputPacking(
-        length=kernel.source_size[1] * channels,
-        words=kernel.size[1],
-        step=window.stride[1] * channels,
-        before=window.padding[1] * channels,
-        padding=kernel.padding,
-    )
+    height, width = kernel.source_size
+    rows, taps = window.size
+    stride = window.stride[1]
+    columns = ceil(taps / word_taps)
+    dilation = word_taps // stride if columns > 1 else 1
+    padding = window.padding[1] + leading_taps
+    # The reader makes the words that are all padding.
+    empty_words = max(0, (padding - word_taps) // stride + 1)
+    before = padding - empty_words * stride
+    words = min(kernel.size[1] + (columns - 1) * dilation - empty_words, ceil((width + before) / stride))
+    packing = InputPacking(width * channels, words, stride * channels, before * channels, kernel.padding)
+
     # The port holds M bytes, and passes over none: neither between words, nor from one line to the next.
-    last_word = (packing.words - 1) * packing.step
+    last_word = (words - 1) * packing.step
     is_gapless = packing.step <= m and packing.length - m + packing.before <= last_word <= packing.length
-    return packing if is_gapless else None
+    if not is_gapless or words < 1 or before < 0:
+        return None
 
-
-def _packed(load: Load, kernel: Kernel, packing: InputPacking) -> tuple[Load, Kernel]:
-    """Both, on a map whose channels are a row of the window. The window is then one column wide."""
-    window = kernel.window
-    window_rows, window_columns = window.size
-    height = kernel.source_size[0]
-    packed_map = FeatureMap(
-        load.target.name, pixels=height * packing.words, channels=window_columns * load.target.channels
-    )
+    packed_map = FeatureMap(load.target.name, pixels=height * words, channels=word_taps * channels)
+    spare_taps = (leading_taps, columns * word_taps - taps - leading_taps)
+    weights = np.pad(kernel.weights, ((0, 0), (0, 0), spare_taps, (0, 0)))
     packed_kernel = replace(
         kernel,
         sources=(packed_map,),
-        source_size=(height, packing.words),
-        window=replace(window, size=(window_rows, 1), stride=(window.stride[0], 1), padding=(window.padding[0], 0)),
-        weights=kernel.weights.reshape(-1, window_rows, 1, packed_map.channels),
+        source_size=(height, words),
+        window=Window(
+            size=(rows, columns),
+            stride=(window.stride[0], 1),
+            padding=(window.padding[0], empty_words),
+            dilation=(window.dilation[0], dilation),
+        ),
+        weights=weights.reshape(-1, rows, columns, packed_map.channels),
     )
     return replace(load, target=packed_map, cut=packing), packed_kernel

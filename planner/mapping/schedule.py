@@ -1,15 +1,18 @@
 """What each engine does in a round, where the maps lie, and what a Design must have for that."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
 from functools import cached_property, reduce
 from operator import or_
+from typing import NamedTuple
 
 from convloom.hw.config import EngineConfig
 from convloom.hw.table import LOOKUP_WORDS, Into, Kind, table_of
 from convloom.planner.ir import DmaTransfer, FeatureMap, Kernel, Mode, Operation
 from convloom.planner.mapping.assignment import Models, Owner
+from convloom.planner.mapping.operands import Operands
 from convloom.planner.mapping.ports import Packing, Unpacking
+from convloom.planner.mapping.sub_kernel import Constants
 from convloom.planner.mapping.tiles import Tiled
 
 Job = Packing | Tiled | Unpacking | DmaTransfer  # the work of one row
@@ -36,6 +39,24 @@ class Node:
     reads: tuple[Place, ...]
     writes: tuple[Place, ...]
     queues: tuple[Hashable, ...]  # nodes that share one start in their order
+    operands: Operands = field(default_factory=Operands)
+
+
+class Block(NamedTuple):
+    """Constants of a kernel that lie together."""
+
+    owner: Owner
+    kernel: Kernel
+    into: Into
+    constants: Constants = Constants(range(1))
+
+
+class MapSpace(NamedTuple):
+    """The words that a map has in the buffers of some engines. With fewer than it needs, they are a rolling buffer."""
+
+    feature_map: FeatureMap
+    words: range
+    engines: Set[int]
 
 
 @dataclass
@@ -43,16 +64,10 @@ class Layout:
     """Nodes, in an order that is right if each waits for the one before, and the places of what they use."""
 
     nodes: list[Node] = field(default_factory=list)
-    addresses: dict[FeatureMap, int] = field(default_factory=dict)  # in the map buffer
-    # For each map in a rolling buffer, the pixels that it keeps of each group.
-    rolling: dict[FeatureMap, int] = field(default_factory=dict)
-    # The engines that hold each map, where engines can write to each other.
-    homes: dict[FeatureMap, set[int]] = field(default_factory=dict)
-    constants: dict[Kernel, dict[Into, int]] = field(default_factory=dict)  # where they start in their buffers
-
-    def words(self, feature_map: FeatureMap, m: int) -> int:
-        """That it takes in the map buffer."""
-        return feature_map.groups(m) * self.rolling.get(feature_map, feature_map.pixels)
+    spaces: list[MapSpace] = field(default_factory=list)
+    pinned: dict[Block, range] = field(default_factory=dict)  # the words of their buffers, which the Program fills
+    streamed: dict[Block, int] = field(default_factory=dict)  # where the others begin in off-chip memory, in beats
+    memory_beats: int = 0  # that the external maps and those constants take
 
     def needs(self, engine: int) -> "Requirements":
         """Of an engine's loop counters."""
@@ -73,6 +88,7 @@ class Row:
     signal: bool = False  # it tells the other engines when it is over
     starts_counter: bool = False  # it begins an entry of the counters
     ends_page: bool = False  # the next row is in the table's other half
+    operands: Operands = field(default_factory=Operands)
     always: bool = False  # it runs whatever task its stage holds
     first: bool = False  # of a table off chip, so that no row before it can say that it is short
 
@@ -175,7 +191,7 @@ def _largest_index(job: Packing | Tiled | Unpacking) -> int:
     """The largest count, or the widest range of coordinates, in a row's loops."""
     if not isinstance(job, Tiled):
         return max(job.walk.counts.values())
-    indices = [*job.read.counts.values(), *(count for loop, count in job.counts.items() if loop != "slice")]
+    indices = [*job.read.counts.values(), *job.counts.values()]
     for axis, results in ((job.x, job.counts["tile"] * job.width), (job.y, job.counts["strip"] * job.height)):
         indices += [axis.start + axis.span(results), axis.source - min(0, axis.start)]
     return max(indices)

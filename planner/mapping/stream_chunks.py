@@ -35,7 +35,7 @@ class StreamChunks:
             return Line(bytes=operation.cut.length, pixels=operation.cut.words, groups=1)
         feature_map = operation.maps[0]
         if feature_map.pixels == 1:
-            return Line(bytes=feature_map.lanes(self.m), pixels=0, groups=1)
+            return Line(bytes=self.m, pixels=0, groups=1)
         return Line(bytes=feature_map.channels, pixels=1, groups=feature_map.groups(self.m))
 
     @cached_property
@@ -73,6 +73,6 @@ class StreamChunks:
         line = self.line(operation)
         lines = range(chunk.start // line.bytes, ceil(chunk.stop / line.bytes))
         if not line.pixels:
-            return Box(groups=lines, rows=range(1), columns=range(1), width=1)
+            return Box(groups=lines, rows=range(1), columns=range(1))
         pixels = range(lines.start * line.pixels, lines.stop * line.pixels)
-        return Box(groups=range(line.groups), rows=range(1), columns=pixels, width=operation.maps[0].pixels)
+        return Box(groups=range(line.groups), rows=range(1), columns=pixels)

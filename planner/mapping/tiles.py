@@ -5,24 +5,33 @@ side by side. The reader's fills the reuse buffer from the map, the stepper's fe
 the drain's takes each tile's sums through the requantizers to their addresses.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, prod
+from typing import NamedTuple
 
 from convloom.hw.config import ROWS, Shape
 from convloom.hw.datapath.reader import OVERSHOOT
 from convloom.hw.lib.address_generator import Walk
+from convloom.hw.table import TILES
 from convloom.planner.ir import Kernel, Mode
+from convloom.planner.mapping.sub_kernel import SubKernel, chunk_count, slice_count
 
-# The stepper's loops, from the outermost: over groups of output channels, strips, tiles, groups of input channels, the
-# window's taps, and the slices of an input word that take a step each.
-STEP_LOOPS = ("group", "strip", "tile", "input", "kx", "ky", "slice")
+Steps = dict[str, int]  # of a value in a nest of loops: its `start`, and what each loop adds
+
+
+class Coordinates(NamedTuple):
+    """Of the words that a nest of loops goes through. A `Region` turns them into addresses."""
+
+    groups: Steps
+    rows: Steps
+    columns: Steps
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One direction of a kernel. The engine's x may be the map's rows: only the steps of the addresses say which."""
+    """One direction of a kernel. The engine's x may go down the map's rows: only the addresses say so."""
 
     source: int  # the pixels that the source has
     results: range  # the pixels to compute
@@ -30,9 +39,6 @@ class Axis:
     stride: int = 1
     padding: int = 0
     dilation: int = 1
-    source_step: int = 1  # from one pixel's address to the next one's
-    target_step: int = 1
-    weight_step: int = 0  # from one tap's weights to the next one's
 
     @property
     def start(self) -> int:
@@ -57,11 +63,20 @@ class Feed:
     keep: int = 0  # how far a later step may reach back
 
 
+class _Pace(NamedTuple):
+    """Of the steps within one run of a loop, in cycles from its first."""
+
+    longest_wait: int  # of any step for its word
+    last_step: int  # when it would come, if no step waited for a word
+    cycles: int  # until the next run could begin
+
+
 @dataclass(frozen=True)
 class Tiled:
-    """Part or all of a kernel, as one COMPUTE row. Addresses count from the start of their map."""
+    """Part or all of a kernel, as one COMPUTE row."""
 
     kernel: Kernel
+    part: SubKernel
     shape: Shape
     x: Axis
     y: Axis
@@ -79,19 +94,50 @@ class Tiled:
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        """Of the stepper's loops."""
+        """Of the stepper's loops: groups of results, strips, tiles, groups of inputs, and the window's taps."""
         kernel = self.kernel
-        input_groups, slices = weight_counts(kernel, self.shape)
         is_max_pool = kernel.mode is Mode.MAX  # the reader then makes one word of the whole window
         return {
-            "group": kernel.target.groups(self.shape.m),
+            "group": len(self.part.groups),
             "strip": ceil(len(self.y.results) / self.height),
             "tile": ceil(len(self.x.results) / self.width),
-            "input": input_groups * kernel.passes,
+            "input": len(self.part.inputs) * kernel.passes,
             "kx": 1 if is_max_pool else self.x.taps,
             "ky": 1 if is_max_pool else self.y.taps,
-            "slice": slices - kernel.passes + 1,
         }
+
+    @cached_property
+    def slices(self) -> tuple[int, int]:
+        """The steps that a tap takes: for a group of inputs, and for the last group."""
+        kernel = self.kernel
+        inputs = self.part.inputs
+        first, last = (slice_count(kernel, self.shape, group) for group in (inputs[:1], inputs[-1:]))
+        return first - kernel.passes + 1, last - kernel.passes + 1
+
+    @cached_property
+    def chunks(self) -> tuple[int, int]:
+        """The cycles in which a word drains: for a group of results, and for the last group."""
+        groups = self.part.groups
+        return chunk_count(self.kernel, self.shape, groups[0]), chunk_count(self.kernel, self.shape, groups[-1])
+
+    @property
+    def resumes(self) -> bool:
+        """Whether its sums start from those that the row before left in the partial-sum FIFO."""
+        return any(terms.start for terms in self.part.terms)
+
+    @cached_property
+    def suspends(self) -> bool:
+        """Whether its sums are left in that FIFO."""
+        whole = SubKernel.whole(self.kernel, self.shape.m)
+        return any(terms.stop < every.stop for terms, every in zip(self.part.terms, whole.terms, strict=True))
+
+    @property
+    def adds(self) -> bool:
+        """Whether its results go through a fused ADD."""
+        return self.kernel.residual is not None and not self.suspends
+
+    def _as_rows_and_columns(self, groups: Steps, x: Steps, y: Steps) -> Coordinates:
+        return Coordinates(groups, x, y) if self.transposed else Coordinates(groups, y, x)
 
     # The reader
 
@@ -194,16 +240,18 @@ class Tiled:
 
     @cached_property
     def read(self) -> Walk:
-        """The reader's loops. They give each word's address, and its coordinates, which tell whether it is padding."""
+        """The reader's loops. They give each word's coordinates, which tell whether it is padding."""
         x_steps = {"start": self.x.start, **self.feed.x}
         y_steps = {"start": self.y.start, **self.feed.y}
-        address = {
-            loop: x_steps.get(loop, 0) * self.x.source_step + y_steps.get(loop, 0) * self.y.source_step
-            for loop in x_steps | y_steps
-        }
-        loop_over_source_groups = "input" if self.kernel.mode is Mode.DENSE else "group"
-        address[loop_over_source_groups] = self.kernel.sources[0].pixels
-        return Walk(self.feed.counts, {"address": address, "x": x_steps, "y": y_steps})
+        return Walk(self.feed.counts, {"x": x_steps, "y": y_steps})
+
+    @property
+    def source_words(self) -> Coordinates:
+        """In the reader's loops."""
+        groups = {"start": self.part.groups.start, "group": 1}
+        if self.kernel.mode is Mode.DENSE:
+            groups = {"start": self.part.inputs.start, "input": 1}
+        return self._as_rows_and_columns(groups, dict(self.read.values["x"]), dict(self.read.values["y"]))
 
     @cached_property
     def lags(self) -> list[int]:
@@ -223,59 +271,41 @@ class Tiled:
 
     @cached_property
     def step(self) -> Walk:
-        """The stepper's loops. They give each step's position in the reuse buffer, and its lane of the weights."""
-        kernel = self.kernel
-        outputs, rows, columns, _ = kernel.weights.shape
-        input_groups, slices = weight_counts(kernel, self.shape)
-        window_steps = rows * columns * slices
-        weights = {
-            "group": input_groups * window_steps if outputs > 1 else 0,  # all channels may have the same weights
-            "slice": 1,
-            "input": window_steps if kernel.passes == 1 else 1,  # each pass starts one part further on
-            "kx": self.x.weight_step * slices,
-            "ky": self.y.weight_step * slices,
-        }
-        if not kernel.packed:  # each step takes a whole word
-            weights = {loop: step * self.shape.weight_lanes for loop, step in weights.items()}
-        return Walk(self.counts, {"position": {"start": self.lags[0], **self.feed.positions}, "weights": weights})
+        """The stepper's loops. They give each tap's position in the reuse buffer."""
+        return Walk(self.counts, {"position": {"start": self.lags[0], **self.feed.positions}})
 
     @property
     def _pool_size(self) -> int:
         """The results in each direction that make one pixel of the target."""
         return 2 if self.kernel.pooled else 1
 
+    @property
+    def _array_columns(self) -> int:
+        return ceil(self.width * self.height / ROWS)
+
     @cached_property
     def drain(self) -> Walk:
-        """The drain's loops. They give the address of each chunk of Q results, and that of its scales."""
-        kernel = self.kernel
-        x = self.x
-        y = self.y
+        """The drain's loops, which go through the words that leave the array."""
+        counts = {loop: self.counts[loop] for loop in TILES}
+        if self.kernel.pooled:  # each pair of the array's columns makes one pixel
+            return Walk(counts | {"pair": self._array_columns // 2, "column": 2, "row": ROWS})
+        return Walk(counts | {"column": self._array_columns, "row": ROWS})
+
+    @property
+    def target_words(self) -> Coordinates:
+        """In the drain's loops."""
         pool = self._pool_size
-        chunks = scale_chunks(kernel, self.shape)
-        array_columns = ceil(self.width * self.height / ROWS)
-        counts = {
-            "group": self.counts["group"],
-            "strip": self.counts["strip"],
-            "tile": self.counts["tile"],
-            "row": ROWS,
-            "chunk": chunks,
-        }
-        address = {
-            "start": x.results.start // pool * x.target_step + y.results.start // pool * y.target_step,
-            "group": kernel.target.pixels,
-            "strip": self.height // pool * y.target_step,
-            "tile": self.width // pool * x.target_step,
-        }
-        if kernel.pooled:  # each pair of the array's columns makes one pixel
-            counts["pair"] = array_columns // 2
-            counts["column"] = 2
-            address["pair"] = x.target_step
+        x = {"start": self.x.results.start // pool, "tile": self.width // pool}
+        y = {"start": self.y.results.start // pool, "strip": self.height // pool}
+        if self.kernel.pooled:
+            x["pair"] = 1
+        elif self.height == ROWS:
+            x["column"] = 1
+            y["row"] = 1
         else:  # in a tile that is one line, the array's rows hold neighbours along x
-            counts["column"] = array_columns
-            address["column"] = ROWS // self.height * x.target_step
-            address["row"] = y.target_step if self.height == ROWS else x.target_step
-        scales = {"group": chunks, "chunk": 1} if len(kernel.scales.m) > 1 else {}
-        return Walk(counts, {"address": address, "scales": scales})
+            x["column"] = ROWS
+            x["row"] = 1
+        return self._as_rows_and_columns({"start": self.part.groups.start, "group": 1}, x, y)
 
     @property
     def past(self) -> tuple[int, int]:
@@ -293,10 +323,7 @@ class Tiled:
     @property
     def reads(self) -> int:
         """The words that it reads from the map buffer. A fused ADD reads one more for each that drains."""
-        words = len(self.read)
-        if self.kernel.residual:
-            words += len(self.drain) // self.drain.counts["chunk"]
-        return words
+        return len(self.read) + len(self.drain) if self.adds else len(self.read)
 
     @property
     def writes(self) -> int:
@@ -307,12 +334,26 @@ class Tiled:
     @property
     def bounds(self) -> dict[str, int]:
         """The cycles that each part of the engine is busy."""
-        return {"array": len(self.step), "requantizers": len(self.drain), "buffer reads": self.reads}
+        slices, last_slices = self.slices
+        period, last_period = self.periods
+        groups = self.counts["group"]
+        inputs = self.counts["input"]
+        return {
+            "array": len(self.step) // inputs * ((inputs - 1) * slices + last_slices),
+            "requantizers": self.tiles // groups * ((groups - 1) * period + last_period),
+            "buffer reads": self.reads,
+        }
+
+    @property
+    def tiles(self) -> int:
+        return prod(self.counts[loop] for loop in TILES)
 
     @cached_property
-    def period(self) -> int:
-        """Cycles that a tile takes to drain."""
-        return len(self.drain) // (self.counts["group"] * self.counts["strip"] * self.counts["tile"])
+    def periods(self) -> tuple[int, int]:
+        """Cycles that a tile takes to drain: in a group, and in the last group."""
+        pixels = ROWS * self._array_columns
+        chunks, last_chunks = self.chunks
+        return pixels * chunks, pixels * last_chunks
 
     @cached_property
     def cycles(self) -> int:
@@ -321,24 +362,39 @@ class Tiled:
         The end is set by the step that waits longest for its word. Both a step's place and its word's are linear in
         the loop indices, so each loop gives its share of that wait on its own.
         """
-        cycles_per_word = self.x.taps * self.y.taps if self.kernel.mode is Mode.MAX else 1  # of the reader
-        longest_wait = (self.lags[0] + 1) * cycles_per_word - 1  # so far, the first step's
-        last_step = 0  # when it would come, if no step waited for a word
-        iteration_cycles = 1  # of the loop at hand
-        refill = 0
-        for loop in reversed(STEP_LOOPS):
-            if loop == "tile":
-                iteration_cycles = max(iteration_cycles, self.period)
-                refill = self._refill_cycles(longest_wait, iteration_cycles)
-            elif loop == "strip":
-                iteration_cycles += refill
-            repeats = self.counts[loop] - 1
-            reader_cycles = self.feed.positions.get(loop, 0) * cycles_per_word
-            longest_wait += max(0, reader_cycles - iteration_cycles) * repeats
-            last_step += iteration_cycles * repeats
-            iteration_cycles *= self.counts[loop]
-        cycles = longest_wait + last_step + self.period
-        return max(cycles, self.reads) if self.kernel.residual else cycles
+        first_wait = (self.lags[0] + 1) * self._cycles_per_word - 1
+        windows = {}
+        for slices in set(self.slices):
+            tap = _Pace(first_wait, last_step=slices - 1, cycles=slices)
+            windows[slices] = self._repeated("kx", self._repeated("ky", tap))
+        tile = self._repeated("input", *(windows[slices] for slices in self.slices))
+
+        groups = {}
+        for period in set(self.periods):
+            drained = tile._replace(cycles=max(tile.cycles, period))
+            strip = self._repeated("tile", drained)
+            refill = self._refill_cycles(tile.longest_wait, drained.cycles)
+            groups[period] = self._repeated("strip", strip._replace(cycles=strip.cycles + refill))
+        job = self._repeated("group", *(groups[period] for period in self.periods))
+        cycles = job.longest_wait + job.last_step + self.periods[-1]
+        return max(cycles, self.reads) if self.adds else cycles
+
+    @property
+    def _cycles_per_word(self) -> int:
+        """That the reader gives."""
+        return self.x.taps * self.y.taps if self.kernel.mode is Mode.MAX else 1
+
+    def _repeated(self, loop: str, body: _Pace, last_body: _Pace | None = None) -> _Pace:
+        """The pace of a loop, from that of its body, which may be quicker the last time."""
+        last_body = last_body or body
+        repeats = self.counts[loop] - 1
+        if not repeats:
+            return last_body
+        falling_behind = self.feed.positions[loop] * self._cycles_per_word - body.cycles  # of the reader, each time
+        earlier_wait = body.longest_wait + max(0, falling_behind) * (repeats - 1)
+        last_wait = last_body.longest_wait + max(falling_behind * repeats, -self.read_ahead)
+        before_last = body.cycles * repeats
+        return _Pace(max(earlier_wait, last_wait), before_last + last_body.last_step, before_last + last_body.cycles)
 
     def _refill_cycles(self, first_tile_wait: int, tile_cycles: int) -> int:
         """The pause between strips, where a wide window leaves too little space to read the next one's in advance."""
@@ -349,90 +405,50 @@ class Tiled:
         return max(0, round(first_tile_wait - words_ahead))
 
 
-def weight_counts(kernel: Kernel, shape: Shape) -> tuple[int, int]:
-    """The groups of input channels that each result sums, and the steps that each of their words takes."""
-    source = kernel.sources[0]
-    if kernel.mode is Mode.DENSE:
-        return source.groups(shape.m), ceil(source.used_lanes(shape.m) / shape.c)
-    return 1, kernel.weights.shape[-1]
+def tile(kernel: Kernel, shape: Shape, reuse_depth: int, part: SubKernel | None = None) -> Tiled:
+    """The quickest way to compute the kernel, or a part of it."""
+    whole = SubKernel.whole(kernel, shape.m)
+    part = part or whole
+    x, y = plain_axes(kernel, part)
 
-
-def scale_chunks(kernel: Kernel, shape: Shape) -> int:
-    """The cycles in which a word of results drains, Q at a time. Each has a word of scales."""
-    return max(shape.write_slots, ceil(kernel.target.used_lanes(shape.m) / shape.q))
-
-
-def weight_words(kernel: Kernel, shape: Shape, counts: Iterable[int] | None = None) -> int:
-    """The words of all its weights, or of that many of its groups, input groups, rows and columns."""
-    input_groups, slices = weight_counts(kernel, shape)
-    if counts is None:
-        outputs, rows, columns, _ = kernel.weights.shape
-        groups = kernel.target.groups(shape.m) if outputs > 1 else 1
-        counts = (groups, input_groups, rows, columns)
-    steps = prod(counts) * slices
-    return ceil(steps / shape.weight_lanes) if kernel.packed else steps
-
-
-def scale_words(kernel: Kernel, shape: Shape) -> int:
-    if len(kernel.scales.m) > 1:
-        return kernel.target.groups(shape.m) * scale_chunks(kernel, shape)
-    return 1  # all channels share it
-
-
-def tile(
-    kernel: Kernel, shape: Shape, reuse_depth: int, area: tuple[range, range] | None = None, height: int | None = None
-) -> Tiled:
-    """The quickest way to compute the kernel, or an area of it; or the one with tiles of that `height`."""
-    rows, columns = kernel.size
-    x, y = _axes(kernel, area or kernel.area or (range(rows), range(columns)))
-    if height:
-        return Tiled(kernel, shape, x, y, height, reuse_depth)
-
-    is_pointwise = _is_pointwise(x) and _is_pointwise(y) and kernel.size == kernel.source_size
-    if is_pointwise and not kernel.pooled and len(x.results) == columns:  # the map is one long row
-        pixels = range(y.results.start * columns, y.results.stop * columns)
+    fills_whole_rows = len(part.columns) == kernel.size[1] and not (kernel.pooled or kernel.scatter)
+    if fills_whole_rows and _is_pointwise(kernel):  # the map is one long row
+        pixels = range(y.results.start * x.source, y.results.stop * x.source)
         long_row = replace(x, source=x.source * y.source, results=pixels)
         one_row = replace(y, source=1, results=range(1))
-        return Tiled(kernel, shape, long_row, one_row, height=1, reuse_depth=reuse_depth)
+        return Tiled(kernel, part, shape, long_row, one_row, height=1, reuse_depth=reuse_depth)
+
+    # Partial sums come back in the order in which they left, so all their sub-kernels get one form of tile.
+    if part.terms != whole.terms:
+        height = ROWS if kernel.pooled else min(ROWS, len(part.rows))
+        return Tiled(kernel, part, shape, x, y, height, reuse_depth)
 
     heights = (ROWS,) if kernel.pooled else (ROWS, 1)
-    options = [Tiled(kernel, shape, x, y, height, reuse_depth) for height in heights]
-    options += [Tiled(kernel, shape, y, x, height, reuse_depth, transposed=True) for height in heights]
+    options = [Tiled(kernel, part, shape, x, y, height, reuse_depth) for height in heights]
+    options += [Tiled(kernel, part, shape, y, x, height, reuse_depth, transposed=True) for height in heights]
     return min(options, key=lambda option: option.cycles)
 
 
-def _is_pointwise(axis: Axis) -> bool:
+def _is_pointwise(kernel: Kernel) -> bool:
     """Whether each result takes just the source pixel in its own place."""
-    return axis.span(2) == 2 and not axis.padding
-
-
-def _axes(kernel: Kernel, area: tuple[range, range]) -> tuple[Axis, Axis]:
-    """The axis along the map's rows, and the one down them."""
     window = kernel.window
-    rows, columns = area
-    source_height, source_width = kernel.source_size
-    target_width = ceil(kernel.size[1] / 2) if kernel.pooled else kernel.size[1]
-    _, weight_rows, weight_columns, _ = kernel.weights.shape  # where there is only one, all taps share it
-    x = Axis(
-        source=source_width,
-        results=columns,
-        taps=window.size[1],
-        stride=window.stride[1],
-        padding=window.padding[1],
-        dilation=window.dilation[1],
-        source_step=1,
-        target_step=1,
-        weight_step=1 if weight_columns > 1 else 0,
+    has_one_tap = window.size == (1, 1) or window.dilation == (0, 0)
+    return has_one_tap and window.stride == (1, 1) and window.padding == (0, 0) and kernel.size == kernel.source_size
+
+
+def plain_axes(kernel: Kernel, part: SubKernel) -> tuple[Axis, Axis]:
+    """The axis along the map's rows, and the one down them."""
+    return _axis(kernel, 1, part.columns, part.tap_columns), _axis(kernel, 0, part.rows, part.tap_rows)
+
+
+def _axis(kernel: Kernel, axis: int, results: range, taps: range) -> Axis:
+    """Down the map's rows if `axis` is 0, and along them if it is 1."""
+    window = kernel.window
+    return Axis(
+        source=kernel.source_size[axis],
+        results=results,
+        taps=len(taps),
+        stride=window.stride[axis],
+        padding=window.padding[axis] - taps.start * window.dilation[axis],
+        dilation=window.dilation[axis],
     )
-    y = Axis(
-        source=source_height,
-        results=rows,
-        taps=window.size[0],
-        stride=window.stride[0],
-        padding=window.padding[0],
-        dilation=window.dilation[0],
-        source_step=source_width,
-        target_step=target_width,
-        weight_step=weight_columns if weight_rows > 1 else 0,
-    )
-    return x, y

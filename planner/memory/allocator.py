@@ -1,8 +1,10 @@
 """Gives each map its place in a memory, and takes it back once the map is dead."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -10,13 +12,14 @@ from convloom.hw.config import ROWS
 from convloom.planner.ir import FeatureMap, Kernel, Operation
 from convloom.planner.mapping.tiles import Tiled
 
-Lifetimes = Mapping[FeatureMap, Sequence[int]]  # the times at which each map is used, in their order
-_Leads = dict[tuple[FeatureMap, FeatureMap], int]  # by target and source
+Item = TypeVar("Item", bound=Hashable)  # a map, or whatever else takes words
+Lifetimes = Mapping[Any, Sequence[int]]  # the times at which each item is used, in their order
+_Leads = dict[tuple[Hashable, Hashable], int]  # by target and source
 
 
 @dataclass(frozen=True)
-class Placement:
-    addresses: dict[FeatureMap, int]
+class Placement(Generic[Item]):
+    addresses: dict[Item, int]
     words: int
 
 
@@ -35,42 +38,46 @@ def lifetimes(operations: Sequence[Operation]) -> dict[FeatureMap, list[int]]:
     lives: dict[FeatureMap, list[int]] = {}
     for operation, time in zip(operations, times(operations), strict=True):
         for feature_map in (*spare_maps(operation), *operation.maps):
-            lives.setdefault(feature_map, []).append(time)
+            lives.setdefault(feature_map.home, []).append(time)
     return lives
 
 
-def place(operations: Sequence[Operation], m: int, jobs: Sequence[Tiled], only: Set[FeatureMap]) -> Placement:
-    """Places `only` these of the maps, each whole."""
-    lives = lifetimes(operations)
-    sizes = {feature_map: feature_map.words(m) for feature_map in lives if feature_map in only}
-    return pack(sizes, lives, jobs)
-
-
-def pack(sizes: Mapping[FeatureMap, int], lives: Lifetimes, jobs: Iterable[Tiled]) -> Placement:
-    """Maps share words if their lives do not meet. These `jobs` may also overwrite the rows that they have passed."""
+def pack(sizes: Mapping[Item, int], lives: Lifetimes, jobs: Iterable[Tiled]) -> Placement[Item]:
+    """Items share words if their lives do not meet. These `jobs` may also overwrite the rows that they have passed."""
     leads = _leads(jobs, lives)
-    largest_first = sorted(sizes, key=lambda feature_map: -sizes[feature_map])
+    largest_first = sorted(sizes, key=lambda item: -sizes[item])
     placements = (_first_fit(order, sizes, lives, leads) for order in (list(sizes), largest_first))
     return min(placements, key=lambda placement: placement.words)
 
 
-def _first_fit(order: list[FeatureMap], sizes: Mapping[FeatureMap, int], lives: Lifetimes, leads: _Leads) -> Placement:
+def _first_fit(order: list[Item], sizes: Mapping[Item, int], lives: Lifetimes, leads: _Leads) -> Placement[Item]:
     """From the top down, because a result that overwrites its source starts below it."""
-    starts: dict[FeatureMap, int] = {}
-    for feature_map in order:
-        size = sizes[feature_map]
-        life = lives[feature_map]
+    starts: dict[Item, int] = {}
+    placed_at = defaultdict[int, list[Item]](list)  # by time
+    for item in order:
+        size = sizes[item]
+        life = range(lives[item][0], lives[item][-1] + 1)
         barred = []  # it may not start strictly within any of these pairs
-        for placed, placed_start in starts.items():
-            if lives[placed][0] <= life[-1] and life[0] <= lives[placed][-1]:
-                distance = min(size, leads.get((feature_map, placed), size))
-                barred.append((placed_start - distance, placed_start + sizes[placed]))
+        for placed in {placed for time in life for placed in placed_at[time]}:
+            distance = min(size, leads.get((item, placed), size))
+            barred.append((starts[placed] - distance, starts[placed] + sizes[placed]))
         start = -size
         while clashes := [low for low, high in barred if low < start < high]:
             start = min(clashes)
-        starts[feature_map] = start
+        starts[item] = start
+        for time in life:
+            placed_at[time].append(item)
     bottom = min(starts.values(), default=0)
-    return Placement({feature_map: start - bottom for feature_map, start in starts.items()}, -bottom)
+    return Placement({item: start - bottom for item, start in starts.items()}, -bottom)
+
+
+def largest_gap(taken: Iterable[range], within: range) -> range:
+    gaps = []
+    edge = within.start
+    for words in sorted(taken, key=lambda words: words.start):
+        gaps.append(range(edge, words.start))
+        edge = max(edge, words.stop)
+    return max([*gaps, range(edge, within.stop)], key=len)
 
 
 def _leads(jobs: Iterable[Tiled], lives: Lifetimes) -> _Leads:
@@ -81,7 +88,7 @@ def _leads(jobs: Iterable[Tiled], lives: Lifetimes) -> _Leads:
         target = kernel.target
         source = kernel.sources[0]
         one_group = target.groups(job.shape.m) == source.groups(job.shape.m) == 1
-        is_simple = one_group and len(kernel.sources) == 1 and kernel.area is None
+        is_simple = one_group and len(kernel.sources) == 1 and kernel.area is None and kernel.scatter is None
         if is_simple and lives[source][-1] == lives[target][0]:
             leads[target, source] = max(leads.get((target, source), 0), _lead(job))
     return leads

@@ -1,156 +1,104 @@
-"""Where weights, scales and tables lie in their buffers: pinned there by the Program, or streamed through them."""
+"""Streams the weights, scales and tables that are not pinned through their buffers."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import replace
 
-from convloom.hw.config import EngineConfig
-from convloom.hw.table import LOOKUP_WORDS, Into, buffers
+from convloom.hw.table import Into, buffers
 from convloom.planner.ir import DmaTransfer, Kernel
 from convloom.planner.mapping.assignment import AssignedOp, Owner
-from convloom.planner.mapping.schedule import Node, Place
-from convloom.planner.mapping.tiles import scale_chunks, scale_words, weight_words
-from convloom.planner.memory.pinning import Pins
-from convloom.planner.memory.sub_kernels import SubKernel
+from convloom.planner.mapping.operands import Held
+from convloom.planner.mapping.ranges import chunks
+from convloom.planner.mapping.schedule import Block, Layout, Node, Place
+from convloom.planner.mapping.sub_kernel import SubKernel
+from convloom.planner.memory.pinning import Buffer, Pins, needed_blocks, whole_blocks
+
+_PIECE_BEATS = 2048  # a block comes in pieces, so that a fetch far ahead holds up no map or page of the table for long
 
 
-class Held(NamedTuple):
-    """The constants of a sub-kernel."""
+class ConstantStream:
+    """Each buffer is filled round and round, and a block is fetched unless it is still there.
 
-    starts: dict[Into, int]
-    places: Sequence[Place] = ()  # of those that must be fetched first
-    fetches: Sequence[Node] = ()  # of those that are not there yet
-
-
-class Constants(Protocol):
-    def hold(self, kernel: Kernel, part: SubKernel, owner: Owner) -> Held:
-        """It is called for the sub-kernels in their order."""
-
-
-class PinnedConstants:
-    """All of them, one after the other. `words` are what each engine's take of each buffer."""
-
-    def __init__(self, assigned: Sequence[AssignedOp], engines: Sequence[EngineConfig]) -> None:
-        self.words = [Counter[Into]() for _ in engines]
-        self._starts: dict[Kernel, dict[Into, int]] = {}
-        self._table_starts: list[dict[int, int]] = [{} for _ in engines]
-        for operation, owner in assigned:
-            if isinstance(operation, Kernel):
-                self._pin(operation, owner.engine, engines[owner.engine])
-
-    def _pin(self, kernel: Kernel, engine: int, config: EngineConfig) -> None:
-        used = self.words[engine]
-        words = {Into.WEIGHTS: weight_words(kernel, config.shape), Into.SCALES: scale_words(kernel, config.shape)}
-        if kernel.residual:
-            words[Into.RESIDUALS] = LOOKUP_WORDS
-        self._starts[kernel] = {into: used[into] for into in words}
-        used.update(words)
-        if kernel.lookup is not None:  # kernels that hold the very same table share its words
-            tables = self._table_starts[engine]
-            self._starts[kernel][Into.LOOKUPS] = tables.setdefault(id(kernel.lookup), used[Into.LOOKUPS])
-            used[Into.LOOKUPS] = LOOKUP_WORDS * len(tables)
-
-    def hold(self, kernel: Kernel, part: SubKernel, owner: Owner) -> Held:
-        return Held(self._starts[kernel])
-
-
-@dataclass(frozen=True)
-class Block:
-    """Constants in memory: these ranges of a kernel's groups, and for weights of its inputs and taps."""
-
-    owner: Owner
-    kernel: Kernel
-    into: Into
-    ranges: tuple[range, ...]
-
-
-class StreamedConstants:
-    """Each buffer is filled round and round, and a block is fetched unless it is still there, or is pinned.
-
-    `blocks` has the addresses of the streamed ones in off-chip memory, in beats, from `start` to `end`.
-    `pinned` has the others' words of their buffers.
+    The streamed blocks lie in off-chip memory from the beat `start` to `end`.
     """
 
-    def __init__(self, engines: Sequence[EngineConfig], pins: Pins, start: int) -> None:
-        self.engines = engines
+    def __init__(self, layout: Layout, pins: Pins, start: int) -> None:
+        self.layout = layout
         self.pins = pins
-        self.start = start
         self.end = start
-        self.blocks: dict[Block, int] = {}
-        self.pinned: dict[Block, range] = {}
-        self._present = defaultdict[tuple[int, Into], dict[Block, range]](dict)  # the oldest first
-        self._pinned_words = Counter[tuple[int, Into]]()
-        self._allowances = dict(pins.weights)  # of the layers that have not come yet
-        self._allowed_words = Counter[int]()  # of each engine's weights, by the layers that have
+        self._present = defaultdict[Buffer, dict[Block, range]](dict)
+        self._next_words = Counter[Buffer]()  # where the next block goes, if it fits there
+        self._seen_words = Counter[Kernel]()  # of the kernels that are partly pinned
+        self._pinned_words = Counter[Kernel]()
+        layout.pinned |= pins.blocks
 
-    def hold(self, kernel: Kernel, part: SubKernel, owner: Owner) -> Held:
-        shape = self.engines[owner.engine].shape
-        weights = part.weights(kernel)
-        sizes = {Block(owner, kernel, Into.WEIGHTS, weights): weight_words(kernel, shape, map(len, weights))}
-        if len(kernel.scales.m) > 1:
-            sizes[Block(owner, kernel, Into.SCALES, (part.groups,))] = len(part.groups) * scale_chunks(kernel, shape)
-        else:
-            sizes[Block(owner, kernel, Into.SCALES, (range(1),))] = 1
-        if kernel.lookup is not None:
-            sizes[Block(owner, kernel, Into.LOOKUPS, (range(1),))] = LOOKUP_WORDS
+    def keep_together(self, run: Sequence[AssignedOp]) -> None:
+        """Call it before a cascade. Going round may lose up to a block, so one that needs those words starts afresh."""
+        for buffer, sizes in self.pins.streamed_blocks(run).items():
+            if sum(sizes) + max(sizes) > self.pins.streaming[buffer]:
+                self._next_words[buffer] = 0
 
-        starts = {}
-        places = []
-        fetches = []
-        for block, size in sizes.items():
-            if self._is_pinned(block, size):
-                starts[block.into] = self.pinned[block].start
+    def hold(self, kernel: Kernel, part: SubKernel, owner: Owner) -> tuple[dict[Into, Held], list[Place]]:
+        """Adds a sub-kernel's fetches. Returns where its constants are, and the places of the streamed ones."""
+        shape = self.pins.engines[owner.engine].shape
+        held = self.pins.held[kernel]
+        places: list[Place] = []
+        if len(held) == len(whole_blocks(kernel, shape)):
+            return held, places
+        held = dict(held)
+        for into, constants, size in needed_blocks(kernel, part, shape):
+            if into in held:
                 continue
-            buffer = owner.engine, block.into
+            block = Block(owner, kernel, into, constants)
+            if into is Into.WEIGHTS and kernel in self.pins.partly:
+                self._pin_its_share(block, size)
+            if block in self.layout.pinned:
+                held[into] = Held(self.layout.pinned[block].start, constants)
+                continue
+            buffer = owner.engine, into
             if block not in self._present[buffer]:
-                fetches.append(self._fetch(block, size))
+                self._fetch(block, size)
             words = self._present[buffer][block]
-            starts[block.into] = words.start
+            held[into] = Held(words.start, constants)
             places.append((buffer, words))
-        return Held(starts, places, fetches)
+        return held, places
 
-    def _streaming_words(self, block: Block) -> int:
-        streaming = self.pins.streaming[block.owner.engine]
-        words = {Into.WEIGHTS: streaming.weights, Into.SCALES: streaming.scales}
-        return words.get(block.into, self.engines[block.owner.engine].lookup_depth)
+    def _pin_its_share(self, block: Block, size: int) -> None:
+        """Pinned blocks are spread among a kernel's others, so that the memory can work while they are in use."""
+        if block in self.layout.pinned or block in self.layout.streamed:
+            return
+        kernel = block.kernel
+        allowed = self.pins.partly[kernel]
+        _, total = whole_blocks(kernel, self.pins.engines[block.owner.engine].shape)[Into.WEIGHTS]
+        self._seen_words[kernel] += size
+        used = self._pinned_words[kernel]
+        is_due = (used + size / 2) / len(allowed) <= self._seen_words[kernel] / total
+        if is_due and used + size <= len(allowed):
+            self.layout.pinned[block] = allowed[used : used + size]
+            self._pinned_words[kernel] += size
 
-    def _is_pinned(self, block: Block, size: int) -> bool:
-        """A block is pinned when it first comes, if it may be. What a layer leaves unused goes to those after it."""
-        if block in self.pinned or block in self.blocks:
-            return block in self.pinned
-        owner = block.owner
-        self._allowed_words[owner.engine] += self._allowances.pop((owner, block.kernel.layer), 0)
-        buffer = owner.engine, block.into
-        start = self._streaming_words(block)
-        allowed = buffers(self.engines[owner.engine])[block.into].depth - start
-        if block.into is Into.WEIGHTS:
-            allowed = self._allowed_words[owner.engine]
-        if block.into is Into.LOOKUPS or self._pinned_words[buffer] + size > allowed:
-            return False
-        start += self._pinned_words[buffer]
-        self.pinned[block] = range(start, start + size)
-        self._pinned_words[buffer] += size
-        return True
-
-    def _fetch(self, block: Block, size: int) -> Node:
-        owner = block.owner
-        buffer = owner.engine, block.into
-        tiling = buffers(self.engines[owner.engine])[block.into]
+    def _fetch(self, block: Block, size: int) -> None:
+        owner, kernel, into, _ = block
+        buffer = owner.engine, into
         present = self._present[buffer]
-        start = next(reversed(present.values()), range(0)).stop
-        if start + size > self._streaming_words(block):
+        start = self._next_words[buffer]
+        if start + size > self.pins.streaming[buffer]:
             start = 0
         words = range(start, start + size)
+        self._next_words[buffer] = words.stop
         self._present[buffer] = {
             old: its for old, its in present.items() if its.stop <= start or its.start >= words.stop
         }
         self._present[buffer][block] = words
 
-        beats = size * self.engines[owner.engine].port_beats(tiling)
-        if block not in self.blocks:
-            self.blocks[block] = self.end
-            self.end += beats
-        kernel = block.kernel
-        transfer = DmaTransfer(kernel.name, block.into, start, size, self.blocks[block], beats, layer=kernel.layer)
-        return Node((transfer,), owner, reads=(), writes=((buffer, words),), queues=())
+        config = self.pins.engines[owner.engine]
+        word_beats = config.port_beats(buffers(config)[into])
+        if block not in self.layout.streamed:
+            self.layout.streamed[block] = self.end
+            self.end += size * word_beats
+        for piece in chunks(words, max(1, _PIECE_BEATS // word_beats)):
+            first_beat = self.layout.streamed[block] + (piece.start - start) * word_beats
+            beats = len(piece) * word_beats
+            transfer = DmaTransfer(kernel.name, into, piece.start, len(piece), first_beat, beats, layer=kernel.layer)
+            transfer = replace(transfer, continues=piece.start > start)
+            self.layout.nodes.append(Node((transfer,), owner, reads=(), writes=((buffer, piece),), queues=(buffer,)))

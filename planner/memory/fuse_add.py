@@ -3,89 +3,125 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convloom.hw.config import RESIDUAL_FRACTION, ResidualEntry
-from convloom.model.arithmetic import multiply_by_quantized, multiply_half_even
-from convloom.planner.ir import Kernel, Mode, Residual, cache_on_kernel
-from convloom.planner.lowering.fusing import merge_neighbours
+from convloom.planner.ir import FeatureMap, Kernel, Mode, Operation, Residual, cache_on_kernel
+from convloom.planner.lowering.channel_pad import padded_value
+from convloom.planner.lowering.pointwise import all_pairs, evaluate_all
 from convloom.planner.mapping.assignment import AssignedOp
 
+_NO_CLAMP = (-(2**20), 2**20)
+_ENTRY_LIMIT = 1 << (ResidualEntry["own"].width - 1)
 
-def is_add(operation: object) -> bool:
-    """A weighted sum of two maps, alike for all channels."""
-    if not isinstance(operation, Kernel):
+
+def is_add(layer: Sequence[Operation]) -> bool:
+    """Whether a layer is a weighted sum of two maps, alike for all channels. One without a fit has two kernels."""
+    total = layer[-1]
+    if not isinstance(total, Kernel) or total.mode is not Mode.DEPTHWISE:
         return False
-    sums_two_maps = operation.mode is Mode.DEPTHWISE and len(operation.sources) == 2 and operation.window.size == (1, 2)
-    is_uniform = len(operation.weights) == len(operation.scales.m) == 1
-    is_whole = operation.source_size == operation.size and operation.area is None and not operation.pooled
-    sizes = {(feature_map.pixels, feature_map.channels) for feature_map in operation.maps}
-    return sums_two_maps and is_uniform and is_whole and len(sizes) == 1
+    if len(total.sources) != len(layer) + 1 or (len(layer) > 1 and total.sources[2:] != (total.spare,)):
+        return False
+    is_uniform = len(total.weights) == len(total.scales.m) == 1
+    is_whole = total.source_size == total.size and total.area is None and not total.pooled
+    sizes = {(feature_map.pixels, feature_map.channels) for feature_map in total.maps}
+    return is_uniform and is_whole and len(sizes) == 1
 
 
-def fuse_adds(assigned: Sequence[AssignedOp], tables: Sequence[int]) -> list[AssignedOp]:
-    """For as long as each engine has `tables` left, and where they are proven exact."""
+def fuse_adds(assigned: Sequence[AssignedOp], tables: Sequence[int], least_values: int = 0) -> list[AssignedOp]:
+    """For as long as each engine has `tables` left, and where they are proven exact.
+
+    An ADD of fewer values than `least_values` stays as it is.
+    """
     uses = Counter(feature_map for operation, _ in assigned for feature_map in operation.maps)
     tables_left = list(tables)
+    fused: list[AssignedOp | None] = []  # None where a kernel has moved into a later ADD
+    makers: dict[FeatureMap, int] = {}  # the index in `fused` of each map's latest writer
 
-    def merge(before: AssignedOp, after: AssignedOp) -> list[AssignedOp]:
-        producer, owner = before
-        add = after.operation
-        if not (isinstance(producer, Kernel) and isinstance(add, Kernel) and is_add(add)):
-            return []
-        feeds_only_the_add = producer.target in add.sources and uses[producer.target] == 2
-        is_plain = producer.area is None and not producer.pooled and producer.residual is None
-        if not (feeds_only_the_add and is_plain and owner == after.owner and tables_left[owner.engine]):
-            return []
-        fused = _fused(producer, add)
-        if fused is None:
-            return []
-        tables_left[owner.engine] -= 1
-        return [AssignedOp(fused, owner)]
+    for (owner, _), its_operations in groupby(assigned, lambda part: (part.owner, part.operation.layer)):
+        layer = [operation for operation, _ in its_operations]
+        add = layer[-1]
+        values = add.maps[0].pixels * add.maps[0].channels
+        if isinstance(add, Kernel) and is_add(layer) and tables_left[owner.engine] and values >= least_values:
+            its_uses = Counter(feature_map for kernel in layer for feature_map in kernel.maps)
+            # The kernels that do nothing but feed it, by their index.
+            feeders = {}
+            for source in add.sources[:2]:
+                maker = fused[makers[source]] if source in makers else None
+                if maker and maker.owner == owner and uses[source] == its_uses[source] + 1:
+                    feeders[makers[source]] = maker.operation
+            if found := _with_add(feeders, tuple(layer)):
+                kernel, taken = found
+                for index in taken:
+                    fused[index] = None
+                tables_left[owner.engine] -= 1
+                layer = [kernel]
+        for operation in layer:
+            if isinstance(operation, Kernel):
+                makers[operation.target] = len(fused)
+            fused.append(AssignedOp(operation, owner))
+    return [part for part in fused if part]
 
-    return merge_neighbours(assigned, merge)
+
+def _with_add(feeders: dict[int, Operation], add: tuple[Operation, ...]) -> tuple[Kernel, list[int]] | None:
+    """The latest feeder that can take the ADD in, with it; and the indices of the feeders that this replaces."""
+    kernels = {index: kernel for index, kernel in feeders.items() if isinstance(kernel, Kernel)}
+    pads = [index for index, kernel in kernels.items() if padded_value(kernel) is not None]
+    for index in sorted(kernels, key=lambda index: (index in pads, -index)):
+        producer = kernels[index]
+        if producer.area or producer.scatter or producer.pooled or producer.residual or producer.blocks > 1:
+            continue
+        its_pads = [pad for pad in pads if pad != index]
+        if fused := _fused(producer, add, kernels[its_pads[0]] if its_pads else None):
+            return fused, [index, *its_pads]
+    return None
 
 
 @cache_on_kernel
-def _fused(producer: Kernel, add: Kernel) -> Kernel | None:
-    own = add.sources.index(producer.target)
-    tables = _tables(add, own)
+def _fused(producer: Kernel, add: tuple[Kernel, ...], pad: Kernel | None) -> Kernel | None:
+    """A `pad` of the other operand's channels goes in too."""
+    total = add[-1]
+    own = total.sources.index(producer.target)
+    other = total.sources[1 - own]
+    tables = _tables(total, add[:-1], own) if other is not producer.target else None
     if tables is None:
         return None
     if producer.lookup is not None:
-        tables[0] = tables[0][producer.lookup.astype(int) + 128]
+        tables = np.stack([tables[0][producer.lookup.astype(int) + 128], tables[1]])
+    residual = Residual(other, tables, total.clamp)
+    if pad:
+        residual = replace(residual, source=pad.sources[0], padding=padded_value(pad) or 0)
     return replace(
         producer,
-        name=f"{producer.name} + {add.name}",
-        layer=producer.layer + add.layer,
-        target=add.target,
-        lookup=add.lookup,
-        residual=Residual(add.sources[1 - own], tables, add.clamp),
+        name=f"{producer.name} + {total.name}",
+        layer=producer.layer + total.layer,
+        target=total.target,
+        lookup=total.lookup,
+        residual=residual,
     )
 
 
-def _tables(add: Kernel, own: int) -> NDArray[np.int64] | None:
+@cache_on_kernel
+def _tables(total: Kernel, before: tuple[Kernel, ...], own: int) -> NDArray[np.int64] | None:
     """Two tables, from −128 up, such that `(first[a] + second[b]) >> 8` is the ADD's result for every `a` and `b`.
 
-    The first is for the source number `own`. Its entries hold the whole part of that source's share of the sum.
-    The fraction only decides whether the sum carries, so its rank among the 256 fractions is stored in its place.
-    Each entry of the second table then has the fraction that carries from just the right rank on.
+    The first is for the source number `own`. Its entry is the sum of the 256 results for that value, which rises by 1
+    wherever one of them does. Each entry of the second table is then the least that makes all its sums large enough.
     """
-    values = np.arange(-128, 128)
-    scales = add.scales
-    own_weight, other_weight = add.whole_weights.ravel()[[own, 1 - own]]
-    sums = own_weight * values[:, None] + other_weight * values + scales.bias
-    requantize = multiply_half_even if add.even else multiply_by_quantized
-    wanted = requantize(sums, scales.m, scales.e) + add.zero_point
+    others, owns = all_pairs()
+    operands = {total.sources[own]: owns, total.sources[1 - own]: others}
+    results = evaluate_all([*before, replace(total, clamp=_NO_CLAMP, lookup=None)], operands)[total.target]
+    results = results.reshape(256, 256)
+    first = results.sum(axis=1)
+    first -= (first.max() + first.min()) // 2
 
-    share = own_weight * values * np.ldexp(scales.m, scales.e - 31)
-    whole = np.floor(share).astype(np.int64)
-    ranks = np.argsort(np.argsort(share - whole, kind="stable"))
-    # Over 256 values, the sum of what is left is its mean with 8 fractional bits.
-    tables = np.stack([(whole << RESIDUAL_FRACTION) + ranks, (wanted - whole[:, None]).sum(axis=0)])
-
-    fits = np.abs(tables).max() < 1 << (ResidualEntry["own"].width - 1)
-    looked_up = (tables[0][:, None] + tables[1]) >> RESIDUAL_FRACTION
-    return tables if fits and np.array_equal(looked_up.clip(*add.clamp), wanted.clip(*add.clamp)) else None
+    low, high = total.clamp
+    wanted = results.clip(low, high)
+    least = (wanted << RESIDUAL_FRACTION) - first[:, None]
+    second = np.where(wanted > low, least, least.min(axis=0)).max(axis=0)
+    tables = np.stack([first, second])
+    looked_up = (first[:, None] + second) >> RESIDUAL_FRACTION
+    return tables if np.abs(tables).max() < _ENTRY_LIMIT and np.array_equal(looked_up.clip(low, high), wanted) else None

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
 
 from convloom.hw.config import EngineConfig
 from convloom.hw.loader import BLOCK_BEATS
@@ -11,48 +10,49 @@ from convloom.hw.table import Into, Kind, table_of
 from convloom.planner.ir import DmaTransfer
 from convloom.planner.mapping.assignment import Models
 from convloom.planner.mapping.schedule import Layout, Row, Schedule
-from convloom.planner.memory.constants import StreamedConstants
-from convloom.planner.memory.nodes import NodeBuilder
-from convloom.planner.memory.spill import SpillingPlan
+from convloom.planner.memory.plan import MemoryPlan
 from convloom.planner.timing.list_scheduler import order, with_counter_starts
-
-
-class StreamedLayout(NamedTuple):
-    """Off-chip memory holds the external maps, then the constants, and then each engine's rows."""
-
-    plan: SpillingPlan
-    layout: Layout
-    constants: StreamedConstants
-
-    @classmethod
-    def of(cls, plan: SpillingPlan) -> "StreamedLayout":
-        layout = Layout()
-        constants = StreamedConstants(plan.engines, plan.pins, start=plan.off_chip.words * plan.map_beats)
-        NodeBuilder(plan, layout, constants, plan.off_chip.addresses).build()
-        return cls(plan, layout, constants)
 
 
 @dataclass(frozen=True)
 class StreamedSchedule(Schedule):
-    plan: SpillingPlan
-    constants: StreamedConstants
+    """Off-chip memory holds the external maps, then the streamed constants, and then each engine's rows."""
+
+    plan: MemoryPlan
     pages: Sequence[Sequence[range]]  # of each engine's rows; a single page stays in the table
     memory_bytes: int
 
 
-def stream(models: Models, engines: tuple[EngineConfig, ...], streamed: StreamedLayout) -> StreamedSchedule:
-    plan, layout, constants = streamed
+def stream(models: Models, engines: tuple[EngineConfig, ...], plan: MemoryPlan, layout: Layout) -> StreamedSchedule:
     tables = []
     all_pages = []
-    address = constants.end
+    address = layout.memory_beats
     for config, rows in zip(engines, order(layout, engines, plan.memory), strict=True):
+        rows = _with_joined_fetches(rows)
         pages = _paginate([*(replace(row, first=True) for row in rows[:1]), *rows[1:]], config, address)
         tables.append(with_counter_starts([row for page in pages for row in page], config))
         edges = list(accumulate(map(len, pages), initial=0))
         all_pages.append(list(map(range, edges, edges[1:])))
         address += sum(row.beats(config) for row in tables[-1])
     memory_bytes = (address + BLOCK_BEATS) * engines[0].port_bytes
-    return StreamedSchedule(models, engines, layout, tables, plan, constants, all_pages, memory_bytes)
+    return StreamedSchedule(models, engines, layout, tables, plan, all_pages, memory_bytes)
+
+
+def _with_joined_fetches(rows: list[Row]) -> list[Row]:
+    """Pieces of a block of constants become one MOVE again, where no other row has come between them."""
+    joined: list[Row] = []
+    for row in rows:
+        before = joined[-1].job if joined else None
+        piece = row.job
+        waits_only_for_the_dma = row.beside == frozenset(Kind) - {Kind.MOVE} and not row.after
+        if isinstance(before, DmaTransfer) and isinstance(piece, DmaTransfer) and waits_only_for_the_dma:
+            is_next_piece = piece.continues and (before.into, before.end) == (piece.into, piece.start)
+            if is_next_piece and not row.wait:
+                whole = replace(before, words=before.words + piece.words, run=before.run + piece.run)
+                joined[-1] = replace(joined[-1], job=whole)
+                continue
+        joined.append(row)
+    return joined
 
 
 def _paginate(rows: list[Row], config: EngineConfig, address: int) -> list[list[Row]]:

@@ -39,6 +39,7 @@ def _pool(kernel: Kernel, room: int) -> list[Kernel]:
     inner, step, outer, stride, size = zip(*map(_pool_axis, window.size, window.stride, kernel.size), strict=True)
     between = FeatureMap(f"{kernel.name} maxima", prod(size), kernel.target.channels)
     first = replace(kernel, target=between, size=size, window=Window(inner, step, window.padding), pooled=False)
+    first = replace(first, residual=None)
     second = replace(kernel, sources=(between,), source_size=size, window=Window(outer, stride))
     return _pool(first, room) + _pool(second, room)
 

@@ -1,19 +1,21 @@
 """Estimates the cycles of a plan with off-chip memory. That is much quicker than to schedule it."""
 
-from collections import deque
+from collections import Counter, deque
+from itertools import pairwise
 from math import ceil
 from typing import NamedTuple
 
-from convloom.hw.config import EngineConfig
 from convloom.hw.ports import BEAT_BYTES
-from convloom.hw.table import table_of
-from convloom.planner.ir import Kernel, Load
-from convloom.planner.mapping.assignment import Owner
-from convloom.planner.mapping.tiles import scale_words, weight_words
-from convloom.planner.memory.fitted_cascades import FittedCascade
-from convloom.planner.memory.spill import SpillingPlan
-from convloom.planner.memory.stripes import Cascade
-from convloom.planner.memory.sub_kernels import MOVE_CYCLES
+from convloom.hw.table import Into, buffers, table_of
+from convloom.planner.ir import Kernel, Load, Store
+from convloom.planner.mapping.ports import Packing, Unpacking
+from convloom.planner.memory.cascade import Cascade
+from convloom.planner.memory.plan import MemoryPlan
+from convloom.planner.memory.splitting import MOVE_CYCLES, Split, split_of
+from convloom.planner.memory.stripes import Stripe
+from convloom.planner.target.sdram import MemoryTiming
+
+_ROW_CYCLES = 40  # from one COMPUTE row's last step to the next one's first
 
 
 class _Work(NamedTuple):
@@ -22,17 +24,18 @@ class _Work(NamedTuple):
     computing: float
     maps: float = 0  # of the memory port, while it runs
     constants: float = 0  # of the memory port, before it starts
-    buffer_share: float = 0  # that those take of the weight buffer
+    buffer_share: float = 0  # that those take of the weight buffer's words for streaming
 
 
-def rough_cycles(plan: SpillingPlan) -> float:
+def rough_cycles(plan: MemoryPlan) -> float:
     """The memory fetches constants ahead of the array, as far as the weight buffer has space for them."""
+    assert plan.memory
     memory_free = 0.0
     array_free = 0.0
     held = deque[tuple[float, float]]()  # each block's share of the weight buffer, and when it is done with
     used_share = 0.0
     for cascade in plan.cascades:
-        for work in _works(plan, cascade):
+        for work in _works(plan, plan.memory, cascade):
             used_share += work.buffer_share
             while held and used_share > 1:
                 share, done = held.popleft()
@@ -46,61 +49,72 @@ def rough_cycles(plan: SpillingPlan) -> float:
     return array_free
 
 
-def _works(plan: SpillingPlan, cascade: Cascade) -> list[_Work]:
-    owner = cascade.assigned[0].owner
+def _works(plan: MemoryPlan, memory: MemoryTiming, cascade: Cascade) -> list[_Work]:
+    first, owner = cascade.members[0]
+    if not cascade.is_lone:
+        return [_cascade_work(plan, memory, cascade)]
+    if isinstance(first, Kernel):
+        split = split_of(plan, cascade)
+        return _split_works(plan, first, owner.engine, split) if split else [_cascade_work(plan, memory, cascade)]
     config = plan.engines[owner.engine]
-    if isinstance(cascade, FittedCascade):
-        return [_cascade_work(plan, cascade, config)]
-    if split := plan.split(cascade):
-        kernel, sizes = split
-        streamed, buffer_share, saved = _constants(plan, kernel, owner)
-        moving = max(0.0, sizes.moving - saved)
-        count = sizes.count
-        constants = moving if plan.external.isdisjoint(kernel.maps) else min(moving, streamed)
-        maps = moving - constants
-        work = _Work(sizes.computing / count, maps / count, constants / count, buffer_share / count)
-        # The first part of a map must come, or the last one go, while the array waits.
-        return [*[work] * count, _Work(min(maps, sizes.computing) / count)]
-    port = cascade.assigned[0].operation
-    feature_map = port.maps[0]
-    words = feature_map.words(plan.m)
-    ported = words if isinstance(port, Load) else ceil(feature_map.pixels * feature_map.channels / BEAT_BYTES)
-    moved = words * plan.map_beats if feature_map in plan.external else 0
-    return [_Work(ported, plan.memory.busy_cycles(moved))]
+    feature_map = first.maps[0]
+    ported = ceil(feature_map.pixels * feature_map.channels / BEAT_BYTES)
+    if isinstance(first, Load):
+        ported = feature_map.words(plan.m) if first.looped else max(ported, feature_map.words(plan.m))
+    moved = feature_map.words(plan.m) * config.port_beats(config.maps) if plan.is_external(feature_map) else 0
+    return [_Work(ported, memory.busy_cycles(moved))]
 
 
-def _cascade_work(plan: SpillingPlan, cascade: FittedCascade, config: EngineConfig) -> _Work:
-    kernels = [operation for operation, _ in cascade.assigned if isinstance(operation, Kernel)]
-    source_words, target_words = cascade.part_words(plan.external)
-    fetches = cascade.stripe_count(0) if source_words else 0
-    spills = cascade.stripe_count(-1) if target_words else 0
-    rows = sum(map(cascade.stripe_count, range(len(cascade.assigned))))
-    beats = (fetches * source_words + spills * target_words) * plan.map_beats + rows * table_of(config).row_beats
-    moving = plan.memory.busy_cycles(beats) + (fetches + spills) * MOVE_CYCLES
-    ends = min(moving, cascade.cycles) / cascade.stripe_count(-1)
-    constants = [_constants(plan, kernel, cascade.assigned[0].owner) for kernel in kernels]
-    return _Work(
-        computing=max(cascade.cycles, moving) + ends,
-        maps=moving,
-        constants=sum(its.streamed for its in constants),
-        buffer_share=sum(its.buffer_share for its in constants),
-    )
+def _split_works(plan: MemoryPlan, kernel: Kernel, engine: int, split: Split) -> list[_Work]:
+    count = split.count
+    words = plan.pins.streamed_words(kernel, engine).get(Into.WEIGHTS, 0)
+    streamed_share = 1 - len(plan.pins.partly.get(kernel, ())) / words if words else 1
+    buffer_share = streamed_share * words / plan.pins.streaming[engine, Into.WEIGHTS] if words else 0
+    constants = streamed_share * split.constant_cycles
+    work = _Work(split.computing / count, split.map_cycles / count, constants / count, buffer_share / count)
+    # The first part of a map must come, or the last one go, while the array waits.
+    return [*[work] * count, _Work(min(split.map_cycles, split.computing) / count)]
 
 
-class _Constants(NamedTuple):
-    """Of a kernel, if each is fetched once."""
+def _cascade_work(plan: MemoryPlan, memory: MemoryTiming, cascade: Cascade) -> _Work:
+    computing = 0.0
+    loading = 0.0
+    constants = 0.0
+    buffer_share = 0.0
+    table_beats = 0
+    for assigned, edges in zip(cascade.members, cascade.edges, strict=True):
+        operation, owner = assigned
+        config = plan.engines[owner.engine]
+        table_beats += (len(edges) - 1) * table_of(config).row_beats
+        if isinstance(operation, Load):
+            loading = Packing(operation, plan.m).least_cycles
+            continue
+        if isinstance(operation, Store):  # it takes the reader's place
+            computing += Unpacking(operation, plan.m).cycles + (len(edges) - 1) * _ROW_CYCLES
+            continue
+        for lines, count in Counter(stop - start for start, stop in pairwise(edges)).items():
+            computing += count * (Stripe(assigned, range(lines)).tiled(config).cycles + _ROW_CYCLES)
+        for into, words in plan.pins.streamed_words(operation, owner.engine).items():
+            constants += memory.busy_cycles(words * config.port_beats(buffers(config)[into])) + MOVE_CYCLES
+            if into is Into.WEIGHTS:
+                buffer_share += words / plan.pins.streaming[owner.engine, into]
 
-    streamed: float  # cycles of the memory port
-    buffer_share: float  # that the streamed weights take of their part of the buffer
-    saved: float  # cycles, by those that are pinned
+    moving = memory.busy_cycles(table_beats) + _passage_cycles(plan, memory, cascade)
+    # The first stripe must come, or the last one go, while the array waits.
+    ends = min(max(moving, loading), computing) / max(len(edges) - 1 for edges in cascade.edges)
+    if cascade.is_lone:
+        return _Work(computing, 0, constants + moving, buffer_share)
+    return _Work(max(computing, loading, moving) + ends, moving, constants, buffer_share)
 
 
-def _constants(plan: SpillingPlan, kernel: Kernel, owner: Owner) -> _Constants:
-    config = plan.engines[owner.engine]
-    words = weight_words(kernel, config.shape)
-    weights = plan.memory.busy_cycles(words * config.port_beats(config.weights)) + MOVE_CYCLES
-    scales = plan.memory.busy_cycles(scale_words(kernel, config.shape) * config.port_beats(config.scales)) + MOVE_CYCLES
-    pinned_share = plan.pins.weight_shares.get((owner, kernel.layer), 0)
-    saved = pinned_share * weights + plan.pins.scale_shares.get(owner.engine, 0) * scales
-    buffer_share = (1 - pinned_share) * words / plan.pins.streaming[owner.engine].weights
-    return _Constants(weights + scales - saved, buffer_share, saved)
+def _passage_cycles(plan: MemoryPlan, memory: MemoryTiming, cascade: Cascade) -> float:
+    """For the external maps that a cascade reads or writes."""
+    if cascade.is_lone:
+        return 0
+    config = plan.engines[0]
+    cycles = 0.0
+    for kept, accesses in cascade.flow.by_map.items():
+        if plan.is_external(kept):
+            transfers = len(cascade.edges[accesses[0].member]) - 1
+            cycles += memory.busy_cycles(kept.words(plan.m) * config.port_beats(config.maps)) + transfers * MOVE_CYCLES
+    return cycles

@@ -1,176 +1,137 @@
-"""Stripes of pixel rows, and the cascades of operations that go stripe by stripe together."""
+"""Stripes: an operation is cut into lines, and a stripe is some of those.
 
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
-from math import lcm
+A kernel's line is a pixel row of its target, or one pixel if it has only one row. A port's is the fewest pixels that
+take whole beats of its stream.
+"""
 
-from convloom.hw.config import ROWS, EngineConfig, Shape
-from convloom.planner.ir import Box, FeatureMap, Kernel, Load, Operation, cache_on_kernel
+from dataclasses import replace
+from math import ceil, lcm
+from typing import NamedTuple
+
+import numpy as np
+
+from convloom.hw.config import ROWS, EngineConfig
+from convloom.model.arithmetic import Integers
+from convloom.planner.ir import Box, FeatureMap, Kernel, Load, Operation, Store, cache_on_kernel
 from convloom.planner.mapping.assignment import AssignedOp
-from convloom.planner.mapping.ports import Packing, Unpacking
-from convloom.planner.mapping.schedule import Job
+from convloom.planner.mapping.ports import Packing, Unpacking, whole_line
 from convloom.planner.mapping.stream_chunks import StreamChunks
+from convloom.planner.mapping.sub_kernel import SubKernel
 from convloom.planner.mapping.tiles import Tiled, tile
-from convloom.planner.memory.sub_kernels import SubKernel, whole_kernel
 
 _tile = cache_on_kernel(tile)  # a search lays the same kernels on the same shapes many times
 
 
-@dataclass(frozen=True, eq=False)
-class Stripe:
-    """Lines of an operation: rows of a kernel's result, or columns if it has one row, or pixels of a port's map."""
-
+class Stripe(NamedTuple):
     assigned: AssignedOp
     lines: range
-    shape: Shape
-    reuse_depth: int
 
-    @property
-    def operation(self) -> Operation:
-        return self.assigned.operation
-
-    @property
-    def is_last(self) -> bool:
-        return self.lines.stop == line_count(self.operation)
-
-    @cached_property
-    def sub_kernel(self) -> SubKernel:
-        assert isinstance(self.operation, Kernel)
-        rows, columns = self.area
-        return replace(whole_kernel(self.operation, self.shape.m), rows=rows, columns=columns)
-
-    @cached_property
-    def area(self) -> tuple[range, range]:
-        """The rows and columns of a kernel's result."""
-        kernel = self.operation
+    def tiled(self, config: EngineConfig) -> Tiled:
+        kernel = self.assigned.operation
         assert isinstance(kernel, Kernel)
-        if kernel.area:
-            return kernel.area
-        rows, columns = kernel.size
-        return (self.lines, range(columns)) if rows > 1 else (range(rows), self.lines)
+        return _tile(kernel, config.shape, config.reuse.depth, _part(kernel, config.shape.m, self.lines))
 
-    @property
-    def read(self) -> range:
-        """The pixels of its source."""
-        return self._pixels[0]
-
-    @property
-    def written(self) -> range:
-        """The pixels of its target."""
-        return self._pixels[1]
-
-    @cached_property
-    def _pixels(self) -> tuple[range, range]:
-        kernel = self.operation
-        if not isinstance(kernel, Kernel):
-            return self.lines, self.lines
-        return _first_to_last(self.sub_kernel.source(kernel)), _first_to_last(self.sub_kernel.target(kernel))
-
-    @cached_property
-    def tiled(self) -> Tiled:
-        return _tile(self.operation, self.shape, self.reuse_depth, self.area)
-
-    @cached_property
-    def job(self) -> Job:
-        operation = self.operation
-        if isinstance(operation, Kernel):
-            return self.tiled
-        if isinstance(operation, Load):
-            return Packing(replace(operation, span=self.lines), self.shape.m)
-        return Unpacking(operation, self.shape.m)
+    def port_job(self, m: int) -> Packing | Unpacking:
+        port = self.assigned.operation
+        assert not isinstance(port, Kernel)
+        groups, rows, pixels = whole_line(port.maps[0], m)
+        size = _line_pixels(port, m)
+        box = Box(groups, rows, pixels[self.lines.start * size : self.lines.stop * size])
+        if isinstance(port, Load):
+            return Packing(port, m, box)
+        return Unpacking(replace(port, more=port.more or box.columns.stop < pixels.stop), m, box)
 
 
-class Cascade:
-    """Consecutive operations, each of which reads what the one before writes. Most cascades have just one.
+class Reach(NamedTuple):
+    """The pixels of a map that an operation's lines read or write. Each line has `extent` of them, in a row."""
 
-    `rolling` has the maps between them that keep only some pixels, with the count of those.
-    """
+    feature_map: FeatureMap
+    first: int  # of the first line; it is negative in the padding
+    step: int  # from one line's to the next one's
+    extent: int
 
-    def __init__(self, assigned: Sequence[AssignedOp], engines: Sequence[EngineConfig]) -> None:
-        self.assigned = assigned
-        self.engines = engines
-        self.m = engines[0].shape.m
-        self.rolling: dict[FeatureMap, int] = {}
-
-    @cached_property
-    def stripes(self) -> list[list[Stripe]]:
-        """Of each operation."""
-        return [[self.whole(assigned)] for assigned in self.assigned]
-
-    @property
-    def inner_maps(self) -> list[FeatureMap]:
-        return [operation.maps[0] for operation, _ in self.assigned[:-1]]
-
-    def in_order(self) -> Iterator[Stripe]:
-        """Each stripe just before the first that needs it, which is what a rolling buffer's size allows for."""
-        waiting = [list(stripes) for stripes in self.stripes]
-        for last in reversed(range(len(waiting))):
-            yield from _pull(waiting[: last + 1], None)
-
-    def stripe(self, assigned: AssignedOp, lines: range) -> Stripe:
-        config = self.engines[assigned.owner.engine]
-        return Stripe(assigned, lines, config.shape, config.reuse.depth)
-
-    def whole(self, assigned: AssignedOp) -> Stripe:
-        return self.stripe(assigned, range(line_count(assigned.operation)))
-
-    def between(self, assigned: AssignedOp, edges: Sequence[int]) -> list[Stripe]:
-        return [self.stripe(assigned, range(start, stop)) for start, stop in pairwise(edges)]
-
-    def alignment(self, assigned: AssignedOp, *, whole_tiles: bool) -> tuple[int, int]:
-        """The fewest pixels that a stripe of it can write, and its lines for them."""
-        operation = assigned.operation
-        if isinstance(operation, Kernel):
-            lines = 2 if operation.pooled else 1
-            if whole_tiles:
-                lines = lines_of_full_tiles(self.whole(assigned))
-            return len(self.stripe(assigned, range(lines)).written), lines
-        assert isinstance(operation, Load)
-        chunks = StreamChunks([operation], self.m)
-        line_bytes, line_pixels, _ = chunks.line(operation)
-        pixels = max(1, chunks.alignment // line_bytes * line_pixels)
-        return pixels, pixels
+    def pixels(self, edges: Integers) -> tuple[Integers, Integers]:
+        """The first and the last for each stripe between these edges. It has one even if all is padding."""
+        firsts = self.first + edges[:-1] * self.step
+        lasts = self.first + (edges[1:] - 1) * self.step + self.extent - 1
+        limit = self.feature_map.pixels - 1
+        return np.minimum(np.maximum(firsts, 0), limit), np.minimum(np.maximum(lasts, 0), limit)
 
 
-def pixels_held(writers: list[Stripe], readers: list[Stripe], *, runs_ahead: bool) -> int:
-    """That a rolling buffer must keep: a stripe's reads and, if the writer `runs_ahead`, the next one's too."""
-    stops = [writer.written.stop for writer in writers]
-    written = [stops[bisect_left(stops, reader.read.stop)] for reader in readers]
-    if runs_ahead:
-        written = [*written[1:], written[-1]]
-    held = [stop - reader.read.start for reader, stop in zip(readers, written, strict=True)]
-    return max(*held, *(len(writer.written) for writer in writers))
-
-
-def _first_to_last(box: Box) -> range:
-    return range(box.rows.start * box.width + box.columns.start, (box.rows.stop - 1) * box.width + box.columns.stop)
-
-
-def line_count(operation: Operation) -> int:
+def reaches(operation: Operation, m: int) -> list[Reach]:
+    """For each of its `maps`."""
     if not isinstance(operation, Kernel):
-        return operation.maps[0].pixels
-    rows, columns = operation.size
-    return columns if rows == 1 else rows
+        size = _line_pixels(operation, m)
+        return [Reach(operation.maps[0], 0, size, size)]
+    origin, row_step, column_step = operation.target_pixels
+    written = Reach(operation.target, origin, column_step, 1)
+    if _line_axis(operation) == 0:
+        columns = ceil(operation.size[1] / _pool_size(operation))
+        written = Reach(operation.target, origin, row_step, (columns - 1) * column_step + 1)
+    found = [written, *(_source_reach(operation, source) for source in operation.sources)]
+    if operation.residual:
+        found.append(written._replace(feature_map=operation.residual.source))
+    return found
 
 
-def lines_of_full_tiles(whole: Stripe) -> int:
+def _source_reach(kernel: Kernel, source: FeatureMap) -> Reach:
+    window = kernel.window
+    axis = _line_axis(kernel)
+    height, width = kernel.source_size
+    pool = _pool_size(kernel)
+    stride = window.stride[axis]
+    extent = (pool - 1) * stride + (window.size[axis] - 1) * window.dilation[axis] + 1
+    first = -window.padding[axis]
+    if axis == 0:
+        return Reach(source, first * width, pool * stride * width, extent * width)
+    if height > 1:  # its windows may take any row
+        return Reach(source, 0, 0, source.pixels)
+    return Reach(source, first, pool * stride, extent)
+
+
+def line_count(operation: Operation, m: int) -> int:
+    if not isinstance(operation, Kernel) and not operation.looped:
+        return ceil(operation.maps[0].pixels / _line_pixels(operation, m))
+    if isinstance(operation, Kernel) and not operation.area:
+        return ceil(operation.size[_line_axis(operation)] / _pool_size(operation))
+    return 1
+
+
+def whole_stripe(assigned: AssignedOp, m: int) -> Stripe:
+    return Stripe(assigned, range(line_count(assigned.operation, m)))
+
+
+def lines_of_full_tiles(whole: Tiled) -> int:
     """The fewest lines of a kernel that leave no tile half empty."""
-    job = whole.tiled
-    rows, columns = job.kernel.size
+    kernel = whole.kernel
+    rows, columns = kernel.size
     pixels = whole.shape.pixels
-    if job.y.source == 1 and job.height == 1:  # one long row
+    if whole.y.source == 1 and whole.height == 1:  # one long row
         return pixels if rows == 1 else lcm(columns, pixels) // columns
-    cuts_along_x = job.transposed == (rows > 1)
-    lines = job.width if cuts_along_x else job.height
-    return lcm(lines, ROWS) if job.kernel.pooled else lines
+    cuts_along_x = whole.transposed == (rows > 1)
+    results = whole.width if cuts_along_x else whole.height
+    return lcm(results, ROWS) // ROWS if kernel.pooled else results
 
 
-def _pull(waiting: list[list[Stripe]], pixels: int | None) -> Iterator[Stripe]:
-    """The last operation's stripes, up to that many pixels or all, each after those that it needs."""
-    while waiting and waiting[-1] and (pixels is None or waiting[-1][0].written.start < pixels):
-        stripe = waiting[-1].pop(0)
-        yield from _pull(waiting[:-1], stripe.read.stop)
-        yield stripe
+def _line_axis(kernel: Kernel) -> int:
+    return 0 if kernel.size[0] > 1 else 1
+
+
+def _pool_size(kernel: Kernel) -> int:
+    return 2 if kernel.pooled else 1
+
+
+def _line_pixels(port: Load | Store, m: int) -> int:
+    chunks = StreamChunks([port], m)
+    line_bytes, line_pixels, _ = chunks.line(port)
+    return max(1, chunks.alignment // line_bytes * line_pixels)
+
+
+def _part(kernel: Kernel, m: int, lines: range) -> SubKernel:
+    whole = SubKernel.whole(kernel, m)
+    if kernel.area:
+        return whole
+    results = slice(lines.start * _pool_size(kernel), lines.stop * _pool_size(kernel))
+    if _line_axis(kernel) == 0:
+        return whole._replace(rows=whole.rows[results])
+    return whole._replace(columns=whole.columns[results])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import ceil
 
 from convloom.hw.config import EngineConfig, ResidualEntry, Shape, as_one_core
 from convloom.hw.lib.buffer import Tiling
@@ -17,8 +16,7 @@ Engines = tuple[EngineConfig, ...]
 
 ROUTABLE = 0.64  # of the LUTs; an engine has more flip-flops than LUTs, and a fuller chip routes to a slow clock
 _PAGED_TABLE = 1024
-_WEIGHT_BANK = 512  # words; a weight buffer's depth is a multiple of it
-_WEIGHT_SHARES = (0, 1 / 3, 2 / 3, 1)  # of the spare block RAMs, that the weights get
+WEIGHT_BANK = 512  # words; a weight buffer's depth is a multiple of it
 
 
 def fits(engines: Engines, budget: Budget) -> bool:
@@ -62,7 +60,7 @@ def _with_hard_scales(engines: Engines, budget: Budget) -> Engines:
 def bare(shape: Shape, budget: Budget, scale_bits: int, *, off_chip: bool) -> EngineConfig:
     """With the smallest buffers."""
     config = sized(shape, Requirements(), budget, scale_bits)
-    return _with_hard_scales((replace(config, off_chip=off_chip),), budget)[0]
+    return _with_hard_scales((replace(config, off_chip=off_chip, few_partial_sums=off_chip),), budget)[0]
 
 
 def on_chip(shapes: Sequence[Shape], needs: Sequence[Requirements], budget: Budget, scale_bits: int) -> Engines:
@@ -88,57 +86,27 @@ def _with_soft_multipliers(engines: list[EngineConfig], budget: Budget) -> Engin
 
 
 def least_off_chip(
-    shapes: Sequence[Shape],
-    needs: Sequence[Requirements],
-    budget: Budget,
-    scale_bits: int,
-    weight_words: int = _WEIGHT_BANK,
+    shapes: Sequence[Shape], needs: Sequence[Requirements], budget: Budget, scale_bits: int, weight_banks: int = 1
 ) -> Engines:
-    """Engines with off-chip memory, and the smallest map buffers."""
+    """Engines with off-chip memory, and the smallest map buffers. `weight_words` are those that one sum needs."""
     engines = []
     for shape, needed in zip(shapes, needs, strict=True):
+        weight_words = weight_banks * WEIGHT_BANK
         least = replace(needed, map_words=1, weight_words=weight_words, scale_words=1, index_bits=0)
-        engines.append(replace(sized(shape, least, budget, scale_bits), table_depth=_PAGED_TABLE, off_chip=True))
+        config = sized(shape, least, budget, scale_bits)
+        config = replace(config, table_depth=_PAGED_TABLE, off_chip=True)
+        engines.append(replace(config, few_partial_sums=2 * needed.weight_words <= weight_words))
     return _with_soft_multipliers(list(_with_hard_scales(as_one_core(engines), budget)), budget)
 
 
-def off_chip(
-    shapes: Sequence[Shape], needs: Sequence[Requirements], budget: Budget, scale_bits: int
-) -> Iterator[Engines]:
-    """Ways to size the engines. A narrower memory port is among them only where it leaves room for other buffers."""
-    assert budget.memory
-    seen = set()
-    for port_bytes in budget.memory.port_choices(shapes[0].m):
-        for engines in _shares_of_ram(shapes, needs, budget, scale_bits, port_bytes):
-            depths = tuple((config.map_depth, config.weight_depth) for config in engines)
-            if depths not in seen:
-                seen.add(depths)
-                yield engines
-
-
-def _shares_of_ram(
-    shapes: Sequence[Shape], needs: Sequence[Requirements], budget: Budget, scale_bits: int, port_bytes: int
-) -> Iterator[Engines]:
-    """Ways to share the block RAMs between weights and maps: for each depth of weights, the deepest maps that fit."""
-    for weight_words in _weight_depths(least_off_chip(shapes, needs, budget, scale_bits), needs, budget):
-        least = least_off_chip(shapes, needs, budget, scale_bits, weight_words)
-        engines = tuple(replace(config, port_bytes=port_bytes) for config in least)
-        if not fits(engines, budget):
-            return
+def with_deepest_maps(engines: Engines, needs: Sequence[Requirements], budget: Budget) -> Engines | None:
+    """Off chip, the maps get the block RAMs that are left; if the engines fit at all."""
+    if fits(engines, budget):
         for depths in sorted(_map_depths(engines, needs, budget), key=sum, reverse=True):
             grown = tuple(map(_with_maps, engines, depths))
             if fits(grown, budget):
-                yield grown
-                break
-
-
-def _weight_depths(least: Engines, needs: Sequence[Requirements], budget: Budget) -> list[int]:
-    """Those to try, from the smallest. None is deeper than the weights need."""
-    spare_blocks = max(0, budget.chip.block_rams - on_board(least, budget).block_rams)
-    bank_blocks = sum(config.weights.blocks for config in least)
-    most_banks = max(1, ceil(max(needed.weight_words for needed in needs) / _WEIGHT_BANK))
-    banks = {min(most_banks, 1 + int(share * spare_blocks / bank_blocks)) for share in _WEIGHT_SHARES}
-    return [count * _WEIGHT_BANK for count in sorted(banks)]
+                return grown
+    return None
 
 
 def _map_depths(engines: Engines, needs: Sequence[Requirements], budget: Budget) -> Iterator[list[int]]:

@@ -7,7 +7,7 @@ from convloom.model.errors import ConvloomError
 from convloom.planner.design import Design
 from convloom.planner.mapping.assignment import Strategy
 from convloom.planner.mapping.schedule import Requirements, Schedule
-from convloom.planner.memory.spill import SpillingPlan
+from convloom.planner.memory.plan import MemoryPlan
 from convloom.planner.request import Request
 from convloom.planner.search.buffers import Engines
 from convloom.planner.target.resources import on_board, slowdown
@@ -22,7 +22,7 @@ class Candidate:
     size: float  # a share of the chip
     time: float  # the cycles, weighed by the clock that so many LUTs can expect
     requirements: Sequence[Requirements] = ()  # of each engine, on chip
-    plans: Sequence[SpillingPlan] = ()  # of each Program, off chip
+    plans: Sequence[MemoryPlan] = ()  # of each Program, off chip
     schedules: list[Schedule] = field(default_factory=list)  # of each Program, off chip
 
     @classmethod

@@ -15,8 +15,8 @@ from convloom.hw.lib.buffer import Tiling
 from convloom.planner.allocation.ctc import Group
 from convloom.planner.allocation.problem import Allocation, Floats, Problem
 from convloom.planner.mapping.assignment import KernelGroup, layers_of
-from convloom.planner.mapping.tiles import weight_words
-from convloom.planner.memory.cascades import handed_stripes
+from convloom.planner.mapping.sub_kernel import weight_words
+from convloom.planner.memory.cutting import handed_stripes
 from convloom.planner.request import Request
 from convloom.planner.search.buffers import ROUTABLE, bare
 from convloom.planner.target.resources import (
@@ -59,7 +59,6 @@ BLOCK_RAM_COLUMN = _ResourceVector._fields.index("block_rams")
 class _Handover(NamedTuple):
     """What counts for a layer whose input comes from another engine."""
 
-    memory_cycles: float  # to write its input to off-chip memory, and read it back
     most_stripes: int  # that it can be cut into
     awaited_stripes: int  # of its input, before it can start
 
@@ -167,7 +166,7 @@ class Estimates:
         config = bare(shape, self.request.budget, self.request.scale_bits, off_chip=bool(self.memory))
         block_rams = _CONTROL_BLOCKS + config.reuse.blocks * shape.pixels + config.scales.blocks
         if self.memory:
-            block_rams += config.partial_sums.blocks + config.weights.blocks
+            block_rams += config.weights.blocks
         luts = logic(config)
         luts_with_multipliers = luts + SOFT_LUTS * config.multipliers
         wide_multipliers = config.multipliers - narrow_multipliers(config)
@@ -219,17 +218,10 @@ class Estimates:
     def _handovers(self) -> list[_Handover]:
         handovers = []
         for layer in self.layers:
-            input_bytes = sum(source.pixels * source.channels for source in layer[0].sources)
             rows, columns = layer[-1].size
             stripes = columns // _LEAST_STRIPE_PIXELS if rows == 1 else rows // ROWS
             window_rows = layer[-1].window.size[0]
-            handovers.append(
-                _Handover(
-                    memory_cycles=2 * self._cycles_per_byte * input_bytes,
-                    most_stripes=max(1, stripes),
-                    awaited_stripes=2 if window_rows > 1 else 1,
-                )
-            )
+            handovers.append(_Handover(most_stripes=max(1, stripes), awaited_stripes=2 if window_rows > 1 else 1))
         return handovers
 
     @cached_property
@@ -248,13 +240,15 @@ class Estimates:
         """The objective's cycles for all the Programs, weighed by the clock that so full a chip can expect."""
         engine_of = {layer: engine for engine, group in enumerate(allocation.groups) for layer in group}
         times = [self._times_by_shape[option] for option in allocation.options]
-        program_cycles = self._off_chip_cycles if self.memory else self._on_chip_cycles
-        cycles = sum(program_cycles(layers, engine_of, times) for layers in self.program_layers if layers)
+        cycles = 0.0
+        for layers in filter(None, self.program_layers):
+            memory_cycles = self._memory_cycles[layers].sum() if self.memory else 0
+            cycles += max(self._engine_cycles(layers, engine_of, times), memory_cycles)
         budget = self.request.budget
         spare_luts = (self.problem.budget - allocation.used)[_LUT_COLUMNS].min()
         return cycles * slowdown(ROUTABLE * budget.chip.luts - spare_luts, budget)
 
-    def _on_chip_cycles(self, layers: range, engine_of: Mapping[int, int], times: Sequence[_LayerTimes]) -> float:
+    def _engine_cycles(self, layers: range, engine_of: Mapping[int, int], times: Sequence[_LayerTimes]) -> float:
         """A layer starts once another engine has made the first stripes of its input. `times` are each engine's."""
         loads = [0.0] * len(times)
         free_at = [0.0] * len(times)
@@ -277,22 +271,3 @@ class Estimates:
             loads[engine] += cycles
             previous_engine = engine
         return end if self.request.objective == "latency" else max(loads)
-
-    def _off_chip_cycles(self, layers: range, engine_of: Mapping[int, int], times: Sequence[_LayerTimes]) -> float:
-        """Layers run one after the other, and a map goes from engine to engine through the memory."""
-        loads = [0.0] * len(times)
-        memory_load = 0.0
-        latency = 0.0
-        previous_engine = engine_of[layers[0]]
-        for layer in layers:
-            engine = engine_of[layer]
-            cycles, _ = times[engine][layer]
-            if engine != previous_engine:
-                handover_cycles = self._handovers[layer].memory_cycles
-                cycles += handover_cycles
-                memory_load += handover_cycles
-            memory_load += self._memory_cycles[layer]
-            latency += cycles
-            loads[engine] += cycles
-            previous_engine = engine
-        return latency if self.request.objective == "latency" else max(memory_load, *loads)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 from math import inf
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ from convloom.planner.allocation.balance import search
 from convloom.planner.allocation.ctc import Groups
 from convloom.planner.allocation.local_search import best_allocations, settle
 from convloom.planner.allocation.problem import Outcome, Problem
-from convloom.planner.mapping.assignment import Strategy
+from convloom.planner.mapping.assignment import Strategy, layers_of
 from convloom.planner.search import buffers
 from convloom.planner.search.candidates import Candidate, DoesNotFit
 from convloom.planner.search.estimates import BLOCK_RAM_COLUMN, Estimates
 from convloom.planner.search.evaluator import Evaluator
-from convloom.planner.strategies import shifted, stagings
+from convloom.planner.strategies import moved, shifted, stagings
 from convloom.planner.timing.bounds import layer_cycles, least_cycles
 
 _LIKELY_WIDTH = 1.3  # a word width is tried first if a single engine could be this close to the best with it
@@ -55,7 +55,7 @@ class MultiEngineSearch:
 
     def search(self) -> Candidate | None:
         if self.memory and self.time_to_beat < inf and self.request.objective == "latency":
-            return None  # through the memory, engines do not work side by side on one task
+            return None  # a second engine's buffers would take the block RAM that holds weights
         shapes = list(self.evaluator.shapes(self.count))
         bounds = least_cycles(self.request.models, shapes).sum(axis=0)
         widths = {shape.m for shape in shapes}
@@ -64,6 +64,8 @@ class MultiEngineSearch:
         self._search_widths(shapes, likely)
         if self.time_to_beat == inf:
             self._search_widths(shapes, widths - likely)
+        if self.best and not self.memory and self.request.objective == "latency" and self.request.interval is None:
+            self.best = self._with_moved_layers(self.best)
         return self.best
 
     def _search_widths(self, shapes: Sequence[Shape], widths: set[int]) -> None:
@@ -155,7 +157,22 @@ class MultiEngineSearch:
         result = self.evaluator.evaluate(shapes, strategies)
         if isinstance(result, DoesNotFit):
             return result
-        return self.evaluator.finish(min(result, key=lambda candidate: candidate.time))
+        return self.evaluator.finish(self.evaluator.refine(min(result, key=lambda candidate: candidate.time)))
+
+    def _with_moved_layers(self, best: Candidate) -> Candidate:
+        """Estimates do not know how short rolling buffers make engines wait. So the layers beside one try another
+        engine: each alone, and then each with the next."""
+        shapes = [config.shape for config in best.design.engines]
+        for (program, models), count in product(enumerate(self.request.programs), (1, 2)):
+            threshold = best.design.strategies[program].rolling_threshold
+            for index, layer in enumerate(layers_of(*models)):
+                if any(0 < threshold < feature_map.words(shapes[0].m) for feature_map in layer[-1].maps):
+                    strategies = list(best.design.strategies)
+                    strategies[program] = moved(strategies[program], range(index, index + count), self.count)
+                    result = self._evaluate(shapes, strategies)
+                    if isinstance(result, Candidate) and result.time < best.time:
+                        best = result
+        return best
 
     def _with_best_cuts(self, shapes: Sequence[Shape], candidate: Candidate) -> Candidate:
         """Moves the cuts between stages later, or else earlier, if the candidate is near enough to winning."""

@@ -4,9 +4,11 @@ from dataclasses import replace
 from math import ceil
 
 from convloom.hw.config import Shape, as_one_core
-from convloom.planner.mapping.assignment import Strategy, assign
+from convloom.planner.mapping.assignment import Strategy
 from convloom.planner.mapping.schedule import Requirements
-from convloom.planner.memory.on_chip import OnChipPlan
+from convloom.planner.memory.operations import operations_for
+from convloom.planner.memory.plan import MemoryPlan
+from convloom.planner.memory.requirements import requirements
 from convloom.planner.request import Request
 from convloom.planner.scheduler import ROLLING_THRESHOLDS
 from convloom.planner.search import buffers
@@ -48,8 +50,8 @@ def _on_chip(request: Request, shape: Shape) -> Resources:
     bare = as_one_core([buffers.sized(shape, Requirements(), budget, request.scale_bits)])
     needs = []
     for models in request.programs:
-        assigned = assign(models, [shape], Strategy.on_one_engine(models))
-        needs.append(OnChipPlan(assigned, bare, ROLLING_THRESHOLDS[-1]).needs(0, retrained=True))
+        assigned = operations_for(models, bare, Strategy.on_one_engine(models))
+        needs.append(requirements(MemoryPlan(assigned, bare, ROLLING_THRESHOLDS[-1]), 0, retrained=True))
     return _routable(buffers.on_chip([shape], [Requirements.union(needs)], budget, request.scale_bits), budget)
 
 

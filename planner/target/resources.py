@@ -39,6 +39,8 @@ _OFF_CHIP_LUTS = 200
 _OFF_CHIP_LUTS_PER_LANE = 20
 _OFF_CHIP_LUTS_PER_REQUANTIZER = 40
 
+_LUTS_PER_RAM_BIT = 6 / 64
+
 _UNCROWDED_SHARE = 0.33  # of the LUTs; up to here the clock does not suffer
 _CROWDING = 0.2  # beyond that, the share of the clock that is lost for each share of the LUTs
 
@@ -68,7 +70,7 @@ def resources(config: EngineConfig) -> Resources:
     return Resources(
         luts=logic(config) + sum(map(bank_luts, buffers)) + multiplier_luts,
         multipliers=config.multipliers,
-        block_rams=sum(buffer.blocks for buffer in buffers),
+        block_rams=sum(buffer.blocks for buffer in buffers if not buffer.in_luts),
     )
 
 
@@ -87,7 +89,9 @@ def _buffers(config: EngineConfig) -> list[Tiling]:
 
 
 def bank_luts(buffer: Tiling) -> int:
-    """Of the multiplexer that picks a word from among a buffer's banks."""
+    """Of the multiplexer that picks a word from among a buffer's banks, or of all of a buffer that is made of LUTs."""
+    if buffer.in_luts:
+        return round(_LUTS_PER_RAM_BIT * buffer.width * buffer.depth)
     return buffer.width * (buffer.banks - 1)
 
 

@@ -1,10 +1,9 @@
 """A layer's work and traffic, and its cycles on engines of many shapes."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,8 +47,7 @@ def _result_size(kernel: Kernel) -> tuple[int, int]:
     return kernel.size
 
 
-@dataclass(frozen=True)
-class _ShapeArrays:
+class _ShapeArrays(NamedTuple):
     """Many shapes, with an array for each field, so that a bound is worked out for all of them at once."""
 
     x: NDArray[np.int64]
@@ -57,16 +55,6 @@ class _ShapeArrays:
     c: NDArray[np.int64]
     q: NDArray[np.int64]
     write_slots: NDArray[np.int64]
-
-    def by_width(self, count: Callable[[int], int]) -> NDArray[np.int64]:
-        """`count(m)` for each shape. It is called only once for each word width."""
-        widths, width_of_shape = self._widths
-        return np.array([count(width) for width in widths])[width_of_shape]
-
-    @cached_property
-    def _widths(self) -> tuple[list[int], NDArray[np.intp]]:
-        widths, width_of_shape = np.unique(self.m, return_inverse=True)
-        return widths.tolist(), width_of_shape
 
 
 def least_cycles(models: Models, shapes: Sequence[Shape]) -> NDArray[np.float64]:
@@ -90,10 +78,14 @@ def _lower_bound(kernel: Kernel, shapes: _ShapeArrays, *, is_first_layer: bool) 
     pixels = prod(_result_size(kernel))
     steps, reads = _least_steps_and_reads(kernel, shapes, is_first_layer=is_first_layer)
     array_cycles = _least_tiles(kernel, shapes) * steps
-    result_lanes = shapes.by_width(kernel.target.used_lanes)
-    drain_cycles = max(pixels, ROWS) * np.maximum(shapes.write_slots, np.ceil(result_lanes / shapes.q))
-    groups = shapes.by_width(kernel.target.groups)
-    return groups * np.maximum(np.maximum(array_cycles, drain_cycles), reads)
+    group_cycles = np.maximum(array_cycles, reads)
+
+    def with_drain(channels: Any) -> Any:
+        chunks = np.maximum(shapes.write_slots, np.ceil(channels / shapes.q))
+        return np.maximum(group_cycles, max(pixels, ROWS) * chunks)
+
+    full_groups, last_channel = np.divmod(kernel.target.channels - 1, shapes.m)
+    return full_groups * with_drain(shapes.m) + with_drain(last_channel + 1)
 
 
 def _least_tiles(kernel: Kernel, shapes: _ShapeArrays) -> Any:
@@ -127,14 +119,14 @@ def _least_steps_and_reads(kernel: Kernel, shapes: _ShapeArrays, *, is_first_lay
         return taps, reads
 
     source = kernel.sources[0]
-    input_groups = shapes.by_width(source.groups)
-    steps = taps * input_groups * np.ceil(shapes.by_width(source.used_lanes) / shapes.c)
+    input_groups = np.ceil(source.channels / kernel.blocks / shapes.m)
+    steps = taps * np.ceil(source.channels / kernel.blocks / shapes.c)
     if not is_first_layer:
         return steps, reads * input_groups
 
-    # The input port may put a row of taps in a word.
+    # The input port may put several taps in a word.
     row_bytes = window_columns * source.channels
-    is_packed = row_bytes <= shapes.m
+    is_packed = 2 * source.channels <= shapes.m
     packed_steps = window_rows * np.ceil(row_bytes / shapes.c)
     return np.where(is_packed, packed_steps, steps), np.where(is_packed, pixels * new_rows, reads * input_groups)
 
@@ -144,7 +136,7 @@ def layer_cycles(models: Models, shapes: Sequence[Shape]) -> NDArray[np.float64]
     by_geometry: dict[Hashable, list[int]] = {}
     cycles = []
     for model in models:
-        packed = dict(zip(model.fused, pack_first_layer(model.fused, shapes[0].m), strict=True))
+        packed = dict(zip(model.fused, pack_first_layer(model.fused, shapes[0]), strict=True))
         for layer in layers_of(model):
             kernels = [operation for operation in map(packed.get, layer) if isinstance(operation, Kernel)]
             geometry = tuple(map(_geometry, kernels))
@@ -164,6 +156,7 @@ def _geometry(kernel: Kernel) -> Hashable:
         kernel.pooled,
         kernel.weights.shape,
         kernel.target.channels,
+        kernel.scatter,
     )
 
 

@@ -12,6 +12,14 @@ class _Access(NamedTuple):
     node: Node
     is_write: bool
 
+    def replaces(self, earlier: "_Access") -> bool:
+        """Whether to wait for this is as good. A write follows all that it covers, and a read those of its queue."""
+        if earlier.words.start < self.words.start or earlier.words.stop > self.words.stop:
+            return False
+        return self.is_write or (
+            not earlier.is_write and len(self.node.queues) == 1 and earlier.node.queues == self.node.queues
+        )
+
 
 class Dependences:
     """Of nodes in an order that is right if each waits for the one before."""
@@ -47,12 +55,7 @@ class Dependences:
         # What one of them has waited for needs no second wait.
         self.needed[node] = conflicting.difference(*(self.needed[earlier] for earlier in conflicting))
         for memory, access in accesses:
-            if access.is_write:  # it stands for all the accesses that it covers
-                self._accesses[memory] = [
-                    earlier
-                    for earlier in self._accesses[memory]
-                    if earlier.words.start < access.words.start or earlier.words.stop > access.words.stop
-                ]
+            self._accesses[memory] = [earlier for earlier in self._accesses[memory] if not access.replaces(earlier)]
             self._accesses[memory].append(access)
 
 

@@ -187,10 +187,9 @@ class RowTimes:
         timing = self.timing
         drain_end = start + timing.first_step + job.cycles - 1 + timing.destination
         self.ends[Kind.COMPUTE] = drain_end + Controller.handover
-        self.idle_reads = job.cycles - len(job.read)
+        self.idle_reads = job.cycles - job.reads
         self.write_share = job.writes / job.cycles
 
-        tiles = len(job.drain) // job.period
-        first_tile_end = drain_end - job.cycles + job.cycles // tiles
-        drain_start = first_tile_end - job.period
+        first_tile_end = drain_end - job.cycles + job.cycles // job.tiles
+        drain_start = first_tile_end - job.periods[0]
         self.last_writes = Writes(drain_start + timing.write, drain_end + timing.write, job.writes)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 
@@ -10,36 +11,37 @@ from convloom.hw.config import EngineConfig
 from convloom.hw.controller import Controller
 from convloom.hw.datapath.datapath import Timing
 from convloom.hw.io.dma import Dma
+from convloom.hw.lib.address_generator import Walk
 from convloom.hw.table import Into, Kind, table_of
 from convloom.planner.ir import DmaTransfer
 from convloom.planner.mapping.assignment import Owner
+from convloom.planner.mapping.operands import read_walk, write_walk
 from convloom.planner.mapping.ports import Packing, Unpacking
-from convloom.planner.mapping.schedule import Job, Layout, Node, Row, kind_of, layer_runs, operation_of
+from convloom.planner.mapping.schedule import Job, Layout, Node, Row, kind_of, layer_runs
 from convloom.planner.mapping.tiles import Tiled
 from convloom.planner.target.sdram import MemoryTiming
 from convloom.planner.timing.dependences import Dependences, overlap
 from convloom.planner.timing.model import Timeline
 
-_WINDOW = 192  # nodes that may overtake one that waits, off chip; so far ahead can weights be fetched
-
 
 def order(layout: Layout, engines: Sequence[EngineConfig], memory: MemoryTiming | None) -> list[list[Row]]:
     """Each engine's rows. Of the nodes that may go next, it is always the one that can start first."""
     nodes = layout.nodes
-    timeline = Timeline(engines, layout, memory)
+    timeline = Timeline(engines, memory)
     dependences = Dependences(nodes)
     tables = [_Table(config, dependences) for config in engines]
     signal_counts: dict[Node, int] = {}  # of its engine, once the node is over
     blockers = {node: len(dependences.predecessors(node)) for node in nodes}
     rank = _ranks(nodes)
-    unissued = [[node for node in nodes if node.owner.engine == engine] for engine in range(len(engines))]
     # For each engine, the nodes that nothing blocks, with the rows that they would be if they came next.
-    ready: list[dict[Node, Row | None]] = [{node: None for node in queue if not blockers[node]} for queue in unissued]
+    ready: list[dict[Node, Row | None]] = [{} for _ in engines]
+    for node in nodes:
+        if not blockers[node]:
+            ready[node.owner.engine][node] = None
     for _ in nodes:
         options = []
-        for table, queue, rows in zip(tables, unissued, ready, strict=True):
-            candidates = [node for node in queue[:_WINDOW] if node in rows] if memory else rows
-            for node in candidates:
+        for table, rows in zip(tables, ready, strict=True):
+            for node in rows:
                 row = rows[node] = rows[node] or table.first_row(node, signal_counts)
                 options.append((timeline.earliest(row), rank[node], node, row))
         _, _, chosen, first_row = min(options)
@@ -47,7 +49,6 @@ def order(layout: Layout, engines: Sequence[EngineConfig], memory: MemoryTiming 
         for row in tables[engine].add(chosen, first_row):
             timeline.add(row)
         signal_counts[chosen] = tables[engine].signals
-        unissued[engine].remove(chosen)
         ready[engine] = {node: None for node in ready[engine] if node is not chosen}
         for successor in dependences.successors[chosen]:
             blockers[successor] -= 1
@@ -132,12 +133,14 @@ class _Table:
             wait = max(wait, self.least_wait)
         if wait:
             beside.discard(Kind.COMPUTE)
-        return Row(node.jobs[0], node.owner, frozenset(beside), wait, after, signal=signals and len(node.jobs) == 1)
+        signal = signals and len(node.jobs) == 1
+        return Row(node.jobs[0], node.owner, frozenset(beside), wait, after, signal, operands=node.operands)
 
     def add(self, node: Node, first_row: Row) -> list[Row]:
         """Returns the node's rows."""
         signals = node in self.dependences.signalling
-        rows = [first_row, *(Row(job, node.owner, frozenset(Kind), signal=signals) for job in node.jobs[1:])]
+        rows = [first_row]
+        rows += [Row(job, node.owner, frozenset(Kind), signal=signals, operands=node.operands) for job in node.jobs[1:]]
         ports = _ports(node.jobs)
         for row in rows:
             self.latest[row.kind] = node, ports
@@ -154,7 +157,9 @@ class _Table:
         before, _ = self.latest[Kind.COMPUTE]
         writer = before.jobs[0]
         assert isinstance(writer, Tiled)
-        if writer.kernel.residual and not isinstance(job, Tiled):  # it reads on while its results drain
+        # A fused ADD reads on while its results drain.
+        needs_those_reads_over = isinstance(job, Unpacking) or overlap(before.reads, node.writes)
+        if writer.adds and needs_those_reads_over and not isinstance(job, Tiled):
             return self.landing
         # One COMPUTE row's writes cannot overtake another's.
         touched = node.reads if isinstance(job, Tiled) else node.reads + node.writes
@@ -162,20 +167,22 @@ class _Table:
             return 0
         if not isinstance(job, Tiled | Unpacking) or len(node.jobs) > 1:
             return self.landing
-        reads_the_result = writer.kernel.target in operation_of(job).sources
-        return self._wait_for_words(writer, job) if reads_the_result else self.landing
+        wait = self._wait_for_words(writer, write_walk(writer, before.operands), job, read_walk(job, node.operands))
+        if isinstance(job, Tiled) and job.adds:
+            wait = max(wait, self.landing - Timing(self.config).first_skip)
+        return wait
 
-    def _wait_for_words(self, writer: Tiled, reader: Tiled | Unpacking) -> int:
+    def _wait_for_words(self, writer: Tiled, writes: Walk, reader: Tiled | Unpacking, reads: Walk) -> int:
         """Only as long as the reader's first words need, if they are among the writer's last."""
         table = table_of(self.config)
         nest = table.read if isinstance(reader, Tiled) else table.unpack
-        walk = reader.read if isinstance(reader, Tiled) else reader.walk
         gap = self.landing - nest.latency
-        before_the_end = np.arange(0, min(gap, len(writer.drain)), writer.drain.counts["chunk"])
-        after_the_start = np.arange(min(gap, len(walk)))
-        written = table.drain.trace(writer.drain, "address", len(writer.drain) - 1 - before_the_end)
-        read = nest.trace(walk, "address", after_the_start)
-        waits = gap - before_the_end[:, None] - after_the_start
+        chunks = min(writer.chunks)
+        before_the_end = np.arange(min(ceil(gap / chunks), len(writes)))
+        after_the_start = np.arange(min(gap, len(reads)))
+        written = table.drain.trace(writes, "address", len(writes) - 1 - before_the_end)
+        read = nest.trace(reads, "address", after_the_start)
+        waits = gap - chunks * before_the_end[:, None] - after_the_start
         return int(waits[written[:, None] == read].max(initial=0))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from convloom.hw.config import EngineConfig
 from convloom.hw.controller import Controller
 from convloom.hw.scheduler import Scheduler
-from convloom.planner.mapping.schedule import Layout, Row, Schedule
+from convloom.planner.mapping.schedule import Row, Schedule
 from convloom.planner.mapping.tiles import Tiled
 from convloom.planner.target.sdram import MemoryTiming
 from convloom.planner.timing.engine import RowTimes, SharedMemory
@@ -41,7 +41,7 @@ class Prediction:
 
 
 def predict(schedule: Schedule, memory: MemoryTiming | None = None) -> Prediction:
-    timeline = Timeline(schedule.engines, schedule.layout, memory)
+    timeline = Timeline(schedule.engines, memory)
     model_count = len(schedule.models)
 
     # One task of each model passes through the stages alone.
@@ -75,8 +75,7 @@ class _Issued(NamedTuple):
 class Timeline:
     """When each row starts, if rows are added in the order of their starts."""
 
-    def __init__(self, engines: Sequence[EngineConfig], layout: Layout, memory: MemoryTiming | None) -> None:
-        self.layout = layout
+    def __init__(self, engines: Sequence[EngineConfig], memory: MemoryTiming | None) -> None:
         self.begin = _REST  # of the round
         shared = SharedMemory(memory) if memory else None
         self.engines = [RowTimes(config, shared) for config in engines]
@@ -101,11 +100,7 @@ class Timeline:
         engine = self.engines[row.owner.engine]
         engine.add(row, start, live=live)
         # Results that land in the first engine's map buffer hold up its input port.
-        if (
-            live
-            and isinstance(row.job, Tiled)
-            and 0 in self.layout.homes.get(row.job.kernel.target, [row.owner.engine])
-        ):
+        if live and isinstance(row.job, Tiled) and row.operands.target and 0 in row.operands.target.engines:
             self.engines[0].writes.append(engine.last_writes)
         return start
 

@@ -76,31 +76,58 @@ def test_reuse_buffer_gives_each_pixel_its_tap(config, rng):
         held = held[:, shape.c :]
 
 
+def chunks_of_words(counts):
+    """For words of these counts of chunks: each chunk's word, its index in that, and whether it is the last there."""
+    word = np.arange(len(counts)).repeat(counts)
+    index = np.concatenate([np.arange(count) for count in counts])
+    return word, index, index == np.array(counts)[word] - 1
+
+
 @pytest.mark.parametrize("rate", [1, 0.2])
-@pytest.mark.parametrize(("slices", "depthwise"), [(1, False), (3, False), (3, True)])
-def test_stepper_waits_for_words_and_for_the_drain(config, slices, depthwise, rate, rng):
+@pytest.mark.parametrize(
+    ("slices", "last_slices", "depthwise"), [(1, 1, False), (3, 1, False), (4, 2, False), (3, 3, True)]
+)
+def test_stepper_waits_for_words_and_for_the_drain(config, slices, last_slices, depthwise, rate, rng):
+    """The last group of inputs has fewer slices, and the last group of results has one chunk."""
+    shape = config.shape
     nest = table_of(config).step
-    period = 4
-    cycles = 300
-    values = {"position": {"start": 2, "strip": 8, "tile": 2, "kx": 1}, "weights": {"start": 5, "kx": 3, "slice": 1}}
-    walk = Walk({"strip": 3, "tile": 4, "kx": 2, "slice": slices}, values)
+    cycles = 420
+    chunks = shape.m // shape.q
+    position = {"start": 2, "group": 16, "tile": 4, "input": 2, "kx": 1}
+    weights = {"start": 5, "kx": 3, "input": 9}
+    walk = Walk({"group": 2, "tile": 4, "input": 2, "kx": 2}, {"position": position, "weights": weights})
     newest = np.minimum(np.cumsum(rng.random(cycles) < rate) - 1, 40)
-    drive = {"job": {"walk": nest.fields(walk), "depthwise": depthwise, "period": period}, "start": pulses(0)}
-    watch = ["step.valid", "step.last", "position", "weights", "load", "draining"]
-    record = run_block(Stepper(config), cycles, drive | {"newest": newest}, watch)
+    job = {"walk": nest.fields(walk), "depthwise": depthwise, "narrow": 1}
+    for name, count in {"slices": slices, "last_slices": last_slices}.items():
+        job[name] = {"limit": count - 1, "repeats": count > 1}
+    for name, count in {"drain": chunks, "last_drain": 1}.items():
+        job[name] = {"period": shape.pixels * count, "last_chunk": count - 1}
+    watch = ["step.valid", "step.last", "position", "weights", "load"]
+    watch += ["chunk.valid", "chunk.payload.index", "chunk.payload.word_ends"]
+    record = run_block(Stepper(config), cycles, {"job": job, "start": pulses(0), "newest": newest}, watch)
 
     moved = transfers(record, "step")
     index = loop_indices(nest, walk)
-    last = (index["kx"] == 1) & (index["slice"] == slices - 1)
-    for name in values:
-        assert_array_equal(record[name][moved], walked(nest, walk, name))
-    assert_array_equal(record["load"][moved], (index["slice"] == 0) | depthwise)
+    tap, its_slice, is_last_slice = chunks_of_words(np.where(index["input"], last_slices, slices))
+    last = ((index["kx"] == 1) & (index["input"] == 1))[tap] & is_last_slice
+    positions = walked(nest, walk, "position")[tap]
+    lanes = 1 if depthwise else shape.weight_lanes
+    assert_array_equal(record["position"][moved], positions)
+    assert_array_equal(record["weights"][moved], walked(nest, walk, "weights")[tap] + lanes * its_slice)
+    assert_array_equal(record["load"][moved], (its_slice == 0) | depthwise)
     assert_array_equal(np.flatnonzero(record["step.last"]), moved[last])
-    assert_array_equal(np.flatnonzero(record["draining"]), (moved[last, None] + np.arange(period)).ravel())
 
-    arrived = np.searchsorted(newest, walked(nest, walk, "position")) + Stepper.latency
+    tile_chunks = np.where(index["group"][tap][last], 1, chunks)
+    periods = shape.pixels * tile_chunks
+    draining = np.concatenate([start + np.arange(period) for start, period in zip(moved[last], periods, strict=True)])
+    _, chunk, word_ends = chunks_of_words(tile_chunks.repeat(shape.pixels))
+    assert_array_equal(transfers(record, "chunk"), draining)
+    assert_array_equal(record["chunk.payload.index"][draining], chunk)
+    assert_array_equal(np.flatnonzero(record["chunk.payload.word_ends"]), draining[word_ends])
+
+    arrived = np.searchsorted(newest, positions) + Stepper.latency
     drained = np.zeros_like(moved)
-    drained[np.flatnonzero(last)[1:]] = moved[last][:-1] + period
+    drained[np.flatnonzero(last)[1:]] = (moved[last] + periods)[:-1]
     assert moved[0] >= arrived[0]
     assert_array_equal(moved[1:], np.maximum(moved[:-1] + 1, np.maximum(arrived, drained)[1:]))
 
@@ -112,27 +139,37 @@ def test_drain_names_each_sum(config, pool, rng):
     columns = min(2, shape.x) if pool else shape.x
     counts = {"group": 2, "strip": 2, "tile": 2, "pair": shape.x // columns, "column": columns, "row": 2}
     address = {"start": 3, "group": 100, "strip": 40, "tile": 9, "pair": 4, "column": 1, "row": 20}
-    walk = Walk(counts | {"chunk": shape.m // shape.q}, {"address": address, "scales": {"group": 8, "chunk": 1}})
+    walk = Walk(counts, {"address": address, "scales": {"group": 8}})
     past_tile, past_strip = rng.integers(1, 2**shape.pixels, 2).tolist()
-    job = {"walk": nest.fields(walk), "pool": pool, "past_tile": past_tile, "past_strip": past_strip}
-    advance = late(rng.random(2 * len(walk) + 20) < 0.8, 1)
+    job = {
+        "walk": nest.fields(walk),
+        "pool": pool,
+        "past_tile": past_tile,
+        "past_strip": past_strip,
+        "by_channel": pool,
+    }
 
-    index = loop_indices(nest, walk)
+    word, chunk, word_ends = chunks_of_words(rng.integers(1, shape.m // shape.q + 1, len(walk)))
+    times = np.cumsum(rng.geometric(0.8, len(word)))
+    cycles = times[-1] + Drain.latency(config) + 2
+    index = {loop: indices[word] for loop, indices in loop_indices(nest, walk).items()}
     pixel = (index["pair"] * columns + index["column"]) * 2 + index["row"]
     run = 2 * columns if pool else 1
     expected = {
-        "scales": walked(nest, walk, "scales"),
-        "o.payload.address": walked(nest, walk, "address"),
-        "o.payload.chunk": index["chunk"],
-        "o.payload.word_last": index["chunk"] == walk.counts["chunk"] - 1,
+        "scales": walked(nest, walk, "scales")[word] + chunk * pool,
+        "o.payload.address": walked(nest, walk, "address")[word],
+        "o.payload.chunk": chunk,
+        "o.payload.word_last": word_ends,
         "o.payload.pool.first": pixel % run == 0,
         "o.payload.pool.last": pixel % run == run - 1,
         "o.payload.pool.skip": (past_tile * index["tile"] | past_strip * index["strip"]) >> pixel & 1,
     }
-    drive = {"job": job, "start": pulses(0), "advance": advance}
-    record = run_block(Drain(config), len(advance), drive, ["o.valid", "done", *expected])
+    drive = {"job": job, "start": pulses(0), "chunk.valid": scheduled(1, times, cycles)}
+    drive["chunk.payload.index"] = scheduled(chunk, times, cycles)
+    drive["chunk.payload.word_ends"] = scheduled(word_ends, times, cycles)
+    record = run_block(Drain(config), cycles, drive, ["o.valid", "done", *expected])
     moved = transfers(record, "o")
-    assert_array_equal(moved, np.flatnonzero(advance)[: len(walk)] + Drain.latency(config))
+    assert_array_equal(moved, times + Drain.latency(config))
     assert_array_equal(np.flatnonzero(record["done"]), moved[-1:])
     for port, values in expected.items():
         assert_array_equal(record[port][moved], values, port)

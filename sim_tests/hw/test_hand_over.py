@@ -63,7 +63,7 @@ def cores(*, off_chip):
             quick,
             shape=small_engine(*shape).shape,
             lookup_depth=256 * tables,
-            residual_depth=0 if off_chip else 256 * tables,
+            residual_depth=256 * tables,
         )
         slow = replace(
             slow,
@@ -71,7 +71,7 @@ def cores(*, off_chip):
             map_depth=512 * deep,
             weight_depth=512 * deep,
         )
-        if off_chip or count * shape[3] <= shape[1]:
+        if count * shape[3] <= shape[1]:
             yield as_one_core([*[slow] * max(1, count - 1), quick][:count])
 
 
@@ -93,11 +93,13 @@ def test_results_land_before_the_row_after_next_reads(off_chip):
 
 
 def test_only_the_longest_pipelines_wait_between_all_compute_rows(rng):
-    all_cores = list(cores(off_chip=False))
+    all_cores = list(cores(off_chip=True))
     assert not any(least_wait(core[0]) for core in all_cores if not core[0].lookup_depth)
     core = max(all_cores, key=lambda core: least_wait(core[0]))
     model = Network(rng, (40, 4, 4)).conv(4, 1).conv(4, 1).to_bytes()
-    rows = plan_on(Design(BOARD, core[:1] * len(core), 100.0), model).compiled.schedule.rows
+    rows = plan_on(
+        Design(BOARD, core[:1] * len(core), 100.0, memory_mhz=100.0, memory_bytes=2**25), model
+    ).compiled.schedule.rows
     assert min(row.wait for table in rows for row in table if row.kind is Kind.COMPUTE) >= least_wait(core[0]) > 0
 
 

@@ -39,25 +39,26 @@ def test_address_generator_walks_its_loops_twice(counts, rate, rng):
         assert_array_equal(record[f"o.payload.last.{loop}"][moved], np.tile(index == walk.counts[loop] - 1, 2))
 
 
-@pytest.mark.parametrize("outside", [(), ("group",), ("group", "line")], ids=str)
-@pytest.mark.parametrize("ring", [1, 16, 1024])
-def test_address_generator_goes_round_a_ring(outside, ring):
+@pytest.mark.parametrize(("size", "first"), [(72, 0), (72, 71), (100, 61), (900, 870)])
+def test_address_generator_goes_round_a_rolling_buffer(size, first):
     counts = {"group": 3, "line": 4, "tile": 2, "x": 3}
-    steps = {"group": 200, "line": 11, "tile": 3, "x": 1}
-    nest = Nest(dict.fromkeys(counts, 2), {"address": (10, tuple(counts))}, {"address": outside})
-    walk = Walk(counts, {"address": steps | {"start": -5, "base": 77, "wrap": -ring}})
+    steps = {"group": 1, "line": 18, "tile": 9, "x": 3}
+    nest = Nest(dict.fromkeys(counts, 2), {"address": (10, tuple(counts))}, ("address",))
+    walk = Walk(counts, {"address": steps | {"start": first - size, "beginning": 124, "end": 124 + size}})
     drive = {"walk": nest.fields(walk), "start": pulses(0), "advance": 1}
     record = run_block(AddressGenerator(nest), len(walk) + 20, drive, ["o.valid", "o.payload.address"])
 
-    shares = {loop: steps[loop] * index for loop, index in loop_indices(nest, walk).items()}
-    beyond = sum(shares.pop(loop) for loop in outside)
+    expected = 124 + (first + sum(steps[loop] * index for loop, index in loop_indices(nest, walk).items())) % size
     moved = transfers(record, "o")
     assert_array_equal(moved, 1 + nest.latency + np.arange(len(walk)))
-    assert_array_equal(record["o.payload.address"][moved], (77 + beyond + (sum(shares.values()) - 5) % ring) % 1024)
+    assert_array_equal(record["o.payload.address"][moved], expected)
+    assert_array_equal(nest.trace(walk, "address", np.arange(len(walk))), expected)
 
 
 @pytest.mark.parametrize(
-    "tiling", [Tiling(5, 8, 9, 8), Tiling(20, 24, 9, 8), Tiling(8, 20, 4, 4), Tiling(7, 36, 4, 2)], ids=repr
+    "tiling",
+    [Tiling(5, 8, 9, 8), Tiling(20, 24, 9, 8), Tiling(8, 20, 4, 4), Tiling(7, 36, 4, 2), Tiling.of_luts(20, 9)],
+    ids=repr,
 )
 def test_buffer_reads_see_all_earlier_writes(tiling, rng):
     cycles = 300

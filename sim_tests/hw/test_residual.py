@@ -26,7 +26,9 @@ def test_residual_adds_each_chunks_skip(m, q, tables, rate, rng):
     own, other = rng.integers(-(2**sizes), 2**sizes)
     maps = rng.integers(0, 256, (depth, m), np.uint8)
     values = rng.integers(0, 256, (WORDS, m))
-    address, offset = rng.integers(0, depth, (2, WORDS))
+    address = rng.integers(0, depth, WORDS)
+    left = rng.integers(-m, 3 * m, WORDS)  # channels of the skip connection
+    padding = rng.integers(-128, 128, WORDS)
     table = rng.integers(0, tables, WORDS)
     on = rng.random(WORDS) < 0.8
     low = rng.integers(-128, -40, WORDS)
@@ -39,18 +41,20 @@ def test_residual_adds_each_chunks_skip(m, q, tables, rate, rng):
     drive = {"fill.write": [1] * own.size, "fill.address": np.arange(own.size)}
     drive |= {"fill.data": late(entries, config.residuals.lead), "destination.valid": scheduled(1, times, cycles)}
     drive |= {"destination.payload.chunk": scheduled(np.tile(np.arange(chunks), WORDS), times, cycles)}
-    for port, by_word in {"destination.payload.address": address, "skip.offset": offset, "skip.on": on}.items():
+    for port, by_word in {"skip.address": address, "skip.left": left, "skip.on": on}.items():
         drive[port] = scheduled(by_word.repeat(chunks), times, cycles)
-    for field, by_word in {"table": table, "on": on, "low": low, "high": high}.items():
+    for field, by_word in {"table": table, "on": on, "low": low, "high": high, "padding": padding}.items():
         drive[f"job.{field}"] = scheduled(by_word.repeat(chunks), times + timing.clamped, cycles)
     drive["values"] = scheduled(values.reshape(-1, q), times + timing.clamped, cycles)
     drive["word"] = memory("read.payload", [int.from_bytes(word, "little") for word in maps], timing.read)
     block = Residual(config, timing.clamped, timing.read)
-    record = run_block(block, cycles, drive, ["steal", "read.valid", "read.payload", "results"])
+    record = run_block(block, cycles, drive, ["warning", "steal", "read.valid", "read.payload", "results"])
 
-    sums = own[table[:, None], values] + other[table[:, None], maps[(address + offset) % depth]] >> RESIDUAL_FRACTION
+    skips = np.where(np.arange(m) < left[:, None], maps[address], padding[:, None] % 256)
+    sums = own[table[:, None], values] + other[table[:, None], skips] >> RESIDUAL_FRACTION
     expected = np.where(on[:, None], sums.clip(low[:, None], high[:, None]) % 256, values)
     assert_array_equal(record["results"][times + timing.clamped + Residual.latency(config)], expected.reshape(-1, q))
     reads = transfers(record, "read")
-    assert_array_equal(record["read.payload"][reads], (address + offset)[on] % depth)
+    assert_array_equal(record["read.payload"][reads], address[on])
+    assert_array_equal(np.flatnonzero(record["warning"]) + 1, np.flatnonzero(record["steal"]))
     assert_array_equal(np.flatnonzero(record["steal"]) + 1 + table_of(config).read.latency, reads)

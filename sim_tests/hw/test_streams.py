@@ -14,7 +14,8 @@ from convloom.hw.loader import Header, Loader, Target, loaded
 from convloom.hw.ports import Status
 from convloom.hw.table import table_of
 from convloom.planner.ir import FeatureMap, InputPacking, Load, Store
-from convloom.planner.mapping.ports import Packing, Unpacking
+from convloom.planner.mapping.operands import Operands, Region, read_walk, write_walk
+from convloom.planner.mapping.ports import LINE, Packing, Unpacking
 from support.blocks import memory, pulses, run_block, sender, transfers
 from support.designs import small_engine
 
@@ -48,9 +49,10 @@ def test_packer_cuts_lines_into_words(m, cut, stalled, rng):
     padded = np.pad(values, ((0, 0), (cut.before, m)), constant_values=cut.padding)
     expected = padded[:, np.arange(cut.words)[:, None] * cut.step + np.arange(m)].reshape(-1, m)
 
+    walk = write_walk(packing, Operands(target=Region(range(len(expected)), LINE)))
     cycles = 4 * packing.cycles + 30
     offers, pause = rng.random((2, cycles)) < ([[0.5], [0.3]] if stalled else [[1], [0]])
-    job = {"walk": table_of(config).pack.fields(packing.walk), "padding": cut.padding, "beats": packing.beats}
+    job = {"walk": table_of(config).pack.fields(walk), "padding": cut.padding, "beats": packing.beats}
     drive = {"job": job, "start": pulses(0), "pause": pause, **sender("i", [*beats_from(values), 1, 2], offers)}
     watch = ["i.ready", "done", "o.valid", "o.payload.address", "o.payload.word"]
     record = run_block(Packer(config), cycles, drive, watch)
@@ -74,11 +76,12 @@ def test_unpacker_closes_the_gaps(m, pixels, channels, rate, rng):
     unpacking = Unpacking(Store("output", source), m)
     read_latency = 1 + config.maps.latency
     words = rng.integers(-128, 128, (config.maps.depth, m), np.int8)
-    groups = words[: source.words(m), : source.lanes(m)].reshape(source.groups(m), pixels, -1)
-    expected = np.hstack(groups)[:, :channels].ravel()
+    expected = words[: source.words(m)].reshape(pixels, -1)[:, :channels].ravel()
+    region = Region(range(source.words(m)), LINE.scaled(0, source.groups(m)))
+    walk = read_walk(unpacking, Operands(sources=(region,)))
 
     cycles = round(1.5 * unpacking.cycles / rate) + 60
-    drive = {"job": {"walk": table_of(config).unpack.fields(unpacking.walk), "beats": unpacking.beats}}
+    drive = {"job": {"walk": table_of(config).unpack.fields(walk), "beats": unpacking.beats}}
     contents = [int.from_bytes(word.tobytes(), "little") for word in words]
     drive |= {
         "start": pulses(0),

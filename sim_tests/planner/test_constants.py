@@ -14,6 +14,7 @@ from convloom.model.tflite.reader import read_tflite
 from convloom.model.tflite.writer import write_tflite
 from convloom.planner.ir import Kernel
 from convloom.planner.lowering.lower import lower
+from convloom.planner.memory.requirements import requirements
 from support.checks import check, laid_out, plan_on, random_inputs
 from support.designs import engine
 from support.networks.builder import Network
@@ -75,8 +76,8 @@ def test_a_design_takes_any_constants_and_scales(kind, rng):
     layouts = [laid_out(engine(2, 8, 4, 2), lowered(model)) for model in models]
     assert {len(layout.kernels(0)) for layout in layouts} == ({1, 2} if kind == "SUB" else {1})
     for planned, retrained in product(layouts, repeat=2):
-        reserved = planned.needs(0, retrained=True)
-        assert reserved | retrained.needs(0) == reserved
+        reserved = requirements(planned, 0, retrained=True)
+        assert reserved | requirements(retrained, 0) == reserved
 
 
 @pytest.mark.parametrize(("kind", "constant_first"), FORMS[1:5])
@@ -86,7 +87,7 @@ def test_engine_is_exact_on_ties(kind, constant_first, rng):
     small = {"values": np.arange(-5, 6), "constant_zero_point": 0, "constant_scale": 0.5 if kind == "MUL" else constant}
     net.with_constant(kind, constant_first=constant_first, scale=output, zero_point=-3, **small)
     planned = plan_on(ENGINE, net.to_bytes())
-    assert len(planned.model.schedule.layout.constants) == (1 if kind == "MUL" else 2)
+    assert len({block.kernel for block in planned.model.schedule.layout.pinned}) == (1 if kind == "MUL" else 2)
     check(planned, net.to_bytes(), VALUES.repeat(11).reshape(1, 16, 16, 11).astype(np.int8))
 
 

@@ -21,7 +21,7 @@ def test_every_stage_shows_its_parts(design, rng):
     assert "0 CONV_2D: Conv 12×12×8 -> 6×6×16" in text["graph"]
     assert "dense 3×3 stride 2×2 [144 pixels of 8] -> [36 pixels of 16]" in text["lowered"]
     assert f"id {design.id}" in text["design"]
-    assert len(text["layout"].splitlines()) == len(compiled.schedule.layout.addresses)
+    assert len(text["layout"].splitlines()) == len(compiled.schedule.layout.spaces)
     assert text["schedule"].count("  row ") == sum(map(len, compiled.schedule.rows))
     assert f"{len(compiled.program.beats)} beats" in text["program"]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from convloom.hw.config import Shape
 from convloom.model import forms, moves
 from convloom.model.errors import ConvloomError
 from convloom.model.graph import FILL, Add, Graph, Label, Mean, Mul, Rounding, Tensor, Window
@@ -77,7 +78,7 @@ def test_convolution_reads_joined_channels_where_they_lie(parts, design, rng):
 @pytest.mark.parametrize("design", EVERY_FEATURE)
 def test_slice_of_an_image_moves_long_pixels_and_is_packed(design, rng):
     graph = graph_of(Network(rng, (12, 32, 1)).sliced(ALL, slice(3, 10), ALL, ALL).conv(4))
-    operations = pack_first_layer(lower(graph, 31).fused, 8)
+    operations = pack_first_layer(lower(graph, 31).fused, Shape(1, 8, 4, 1))
     first, second = (operation for operation in operations if isinstance(operation, Load))
     assert first.target.channels == 32 and second.cut
     check_graph(EVERY_FEATURE[design], graph, rng)
@@ -102,11 +103,11 @@ def test_patches_copy_any_order_of_pixels(rng):
         np.testing.assert_array_equal(copied, origins.ravel())
 
 
-def test_doubling_a_large_map_takes_three_kernels():
+@pytest.mark.parametrize(("factor", "most"), [(2, 4), (8, 9)])
+def test_enlarging_a_large_map_takes_few_kernels(factor, most):
     source = Tensor("x", (40, 56, 16))
-    assert (
-        len(kernels(alone(moves.gather(Label("resize"), source, {0: np.arange(80) // 2, 1: np.arange(112) // 2})))) == 3
-    )
+    indices = {axis: np.arange(factor * source.shape[axis]) // factor for axis in (0, 1)}
+    assert len(kernels(alone(moves.gather(Label("resize"), source, indices)))) <= most
 
 
 def operands(rng, *scales):

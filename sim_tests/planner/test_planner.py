@@ -17,9 +17,12 @@ from convloom.planner.ir import Kernel, Store
 from convloom.planner.lowering.add import MOST_WEIGHTS
 from convloom.planner.lowering.lower import lower
 from convloom.planner.mapping.assignment import Owner
+from convloom.planner.mapping.operands import read_walk, write_walk
 from convloom.planner.mapping.schedule import Node
 from convloom.planner.mapping.tiles import Tiled
-from convloom.planner.memory.spill import largest_gap
+from convloom.planner.memory.allocator import largest_gap
+from convloom.planner.memory.nodes import lay_out
+from convloom.planner.memory.requirements import requirements
 from convloom.planner.scheduler import on_chip_schedule
 from convloom.planner.timing.bounds import least_cycles
 from convloom.planner.timing.list_scheduler import order
@@ -51,22 +54,24 @@ def compiled(models):
     return {config: [plan_on(config, model).model for model in models] for config in CONFIGS.values()}
 
 
-def assert_overwrites_only_what_it_has_read(config, jobs, offset):
-    """`offset` is from the source's start to the target's. A tile's results are written after its reads."""
-    table, written = table_of(config), np.full(jobs[0].kernel.sources[0].words(config.shape.m), np.inf)
+def assert_overwrites_only_what_it_has_read(config, rows):
+    """A tile's results are written after its reads."""
+    table = table_of(config)
+    written = np.full(2 * config.maps.depth, np.inf)
     strips = 0
-    for job in jobs:
+    for row in rows:
+        job = row.job
         count = job.counts["group"] * job.counts["strip"]
-        address, x, y = (walked(table.read, job.read, name) for name in ("address", "x", "y"))
+        address, x, y = (walked(table.read, read_walk(job, row.operands), name) for name in ("address", "x", "y"))
         inside = (x >= 0) & (x < job.x.source) & (y >= 0) & (y < job.y.source)
-        targets = walked(table.drain, job.drain, "address") + offset
+        targets = walked(table.drain, write_walk(job, row.operands), "address")
+        tile, pixel = np.divmod(np.arange(len(targets)), len(targets) // job.tiles)
         reads = strips + (np.arange(len(address)) + 0.5) * count / len(address)
-        writes = strips + (np.arange(len(targets)) // job.period + 1) * job.period * count / len(targets)
-        index, pixel = loop_indices(table.drain, job.drain), np.arange(len(targets)) % job.period
+        writes = strips + (tile + 1) * count / job.tiles
+        index = loop_indices(table.drain, job.drain)
         at_end = [index[loop] == job.counts[loop] - 1 for loop in ("tile", "strip")]
-        masked = (job.past[0] * at_end[0] | job.past[1] * at_end[1]) >> pixel // job.drain.counts["chunk"] & 1
-        hits = (targets >= 0) & (targets < len(written)) & (masked == 0)
-        np.minimum.at(written, targets[hits], writes[hits])
+        kept = (job.past[0] * at_end[0] | job.past[1] * at_end[1]) >> pixel & 1 == 0
+        np.minimum.at(written, targets[kept], writes[kept])
         assert (written[address[inside]] > reads[inside]).all()
         strips += count
 
@@ -75,21 +80,21 @@ def assert_overwrites_only_what_it_has_read(config, jobs, offset):
 def test_placement_keeps_live_maps_apart(config, compiled):
     in_place = 0
     for model in compiled[config]:
-        layout, lives = laid_out(config, model.lowered), {}
+        planned = laid_out(config, model.lowered)
+        layout = lay_out(planned)
         (rows,) = on_chip_schedule((model.lowered,), layout, (config,)).rows
+        lives = {}
         for time, operation in enumerate(row.operation for row in rows):
-            looped = getattr(operation, "looped", False)  # such a pair runs at once
-            for item in (*operation.sources, *([] if isinstance(operation, Store) else [operation.target])):
-                lives.setdefault(item, []).append(time + (looped and isinstance(operation, Store)))
-        starts = layout.addresses
-        ends = {item: starts[item] + item.words(config.shape.m) for item in lives}
-        assert min(starts.values()) >= 0 and max(ends.values()) <= layout.needs(0).map_words
+            ends_later = isinstance(operation, Store) and operation.looped  # such a pair runs at once
+            for feature_map in reversed(operation.maps):
+                lives.setdefault(feature_map.home, []).append(time + ends_later)
+        spans = {space.feature_map: space.words for space in layout.spaces}
+        assert all(words.start >= 0 and words.stop <= planned.map_words[0] for words in spans.values())
         for old, new in combinations(lives, 2):
-            if lives[new][0] <= lives[old][-1] and starts[old] < ends[new] and starts[new] < ends[old]:
+            if lives[new][0] <= lives[old][-1] and set(spans[old]) & set(spans[new]):
                 kernel = rows[lives[old][-1]].operation
                 assert (kernel.sources, kernel.target) == ((old,), new)
-                jobs = [row.job for row in rows if row.operation is kernel]
-                assert_overwrites_only_what_it_has_read(config, jobs, starts[new] - starts[old])
+                assert_overwrites_only_what_it_has_read(config, [row for row in rows if row.operation is kernel])
                 in_place += 1
     assert in_place
 
@@ -99,7 +104,7 @@ def test_pieces_get_the_largest_gap_between_maps_that_may_overlap(rng):
     for spans in np.sort(rng.integers(0, 40, (200, 3, 2))).tolist():
         taken, free = [range(start, stop + 1) for start, stop in spans], np.ones(40, int)
         free[np.concatenate(taken)] = 0
-        gap = largest_gap(taken, len(free))
+        gap = largest_gap(taken, range(len(free)))
         assert free[list(gap)].all() and len(gap) == max(map(len, "".join(map(str, free)).split("0")))
 
 
@@ -214,4 +219,5 @@ def test_an_add_reserves_room_for_any_scales(config, rng):
     models = [residual(*three)(Network(rng, (6, 7, 3))).to_bytes() for three in scales]
     layouts = [laid_out(config, plan_on(config, model).model.lowered) for model in models]
     for first, second in permutations(layouts, 2):
-        assert first.needs(0, retrained=True) | second.needs(0) == first.needs(0, retrained=True)
+        reserved = requirements(first, 0, retrained=True)
+        assert reserved | requirements(second, 0) == reserved

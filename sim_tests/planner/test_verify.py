@@ -31,9 +31,19 @@ def with_rows(schedule, change):
     return replace(schedule, rows=[change(list(rows)) for rows in schedule.rows])
 
 
-def with_layout(schedule, **changes):
-    verify(schedule)
-    return replace(schedule, layout=replace(schedule.layout, **changes))
+def with_regions(schedule, change):
+    """`change` gives the region in which the rows find a map, from the map and its right region."""
+
+    def changed(row):
+        operands = row.operands
+        maps = row.operation.maps
+        sources = tuple(map(change, row.operation.sources, operands.sources))
+        return replace(
+            row,
+            operands=replace(operands, sources=sources, target=operands.target and change(maps[0], operands.target)),
+        )
+
+    return with_rows(schedule, lambda rows: list(map(changed, rows)))
 
 
 @pytest.mark.quick_cases(one_in=3)
@@ -47,24 +57,27 @@ def test_random_strategies_give_sound_schedules(name, seed):
 def test_two_live_maps_in_one_place(rng):
     schedule = plan_on(ENGINES["2,4,4,4"], skip_connection(rng)).compiled.schedule
     skip, _, later = (layer[-1].target for layer in schedule.models[0].layers[:3])
-    addresses = schedule.layout.addresses | {later: schedule.layout.addresses[skip]}
+    words = {space.feature_map: space.words for space in schedule.layout.spaces}
+    words[later] = words[skip]
     with pytest.raises(BadSchedule, match="holds something else"):
-        verify(with_layout(schedule, addresses=addresses))
+        verify(with_regions(schedule, lambda feature_map, region: region._replace(words=words[feature_map])))
 
 
 def test_a_map_past_the_end_of_its_buffer(rng):
+    def moved(_, region):
+        return region._replace(words=range(region.words.start + 8000, region.words.stop + 8000))
+
     schedule = plan_on(ENGINES["2,4,4,4"], skip_connection(rng)).compiled.schedule
-    addresses = {feature_map: start + 8000 for feature_map, start in schedule.layout.addresses.items()}
     with pytest.raises(BadSchedule, match="past the end"):
-        verify(with_layout(schedule, addresses=addresses))
+        verify(with_regions(schedule, moved))
 
 
 def test_a_rolling_buffer_that_is_too_short(rng):
-    schedule = on_two_engines(rng, rolling_threshold=400)
-    halved = {feature_map: pixels // 4 for feature_map, pixels in schedule.layout.rolling.items()}
-    assert halved
+    def shortened(_, region):
+        return region._replace(words=region.words[: len(region.words) // 4]) if region.rolls else region
+
     with pytest.raises(BadSchedule):
-        verify(with_layout(schedule, rolling=halved))
+        verify(with_regions(on_two_engines(rng, rolling_threshold=400), shortened))
 
 
 def test_a_read_before_its_write(rng):
@@ -105,6 +118,7 @@ def test_a_fetch_that_is_left_out(into, message, rng):
         fetches = [row for row in rows if row.kind is Kind.MOVE and row.job.into is into and not row.job.write]
         return [replace(row, job=replace(row.job, words=0, run=0)) if row is fetches[-1] else row for row in rows]
 
-    schedule = plan_on(OFF_CHIP["1,4,2,4"], skip_connection(rng)).compiled.schedule
+    model = Network(rng, (32, 12, 8)).conv(40).conv(8).add(0).to_bytes()
+    schedule = plan_on(OFF_CHIP["1,4,2,4"], model).compiled.schedule
     with pytest.raises(BadSchedule, match=message):
         verify(with_rows(schedule, without_the_last_fetch))

@@ -7,8 +7,9 @@ from convloom.model import golden
 from convloom.model.errors import ConvloomError
 from convloom.model.tflite.reader import read_tflite
 from convloom.planner.design import Design
-from convloom.planner.mapping.assignment import Strategy, assign, layers_of
-from convloom.planner.memory.on_chip import OnChipPlan
+from convloom.planner.mapping.assignment import Strategy
+from convloom.planner.memory.operations import operations_for
+from convloom.planner.memory.plan import MemoryPlan
 from convloom.planner.verify import verify
 from convloom.planning import plan
 from convloom.sim.simulation import simulate, simulate_interleaved
@@ -28,8 +29,8 @@ def plan_on(hardware, model):
 
 def laid_out(config, lowered):
     """On one engine, whether or not it fits."""
-    zeros = (0,) * len(layers_of(lowered))
-    return OnChipPlan(assign((lowered,), [config.shape], Strategy(0, zeros, zeros)), [config], rolling_threshold=0)
+    operations = operations_for((lowered,), [config], Strategy.on_one_engine((lowered,)))
+    return MemoryPlan(operations, [config], rolling_threshold=0)
 
 
 def fitting_network(rng, *configs):

@@ -28,7 +28,7 @@ ENGINES = {
 
 def off_chip(x, m, c, q, memory_mhz, **changes):
     """A Design whose buffers are so small that small networks are cut in every way."""
-    depths = {"map_depth": 512, "weight_depth": 256, "scale_depth": 64, "table_depth": 128, "reuse_depth": 64}
+    depths = {"map_depth": 512, "weight_depth": 256, "scale_depth": 64, "table_depth": 256, "reuse_depth": 64}
     config = engine(x, m, c, q, **depths | changes, sum_bits=29, off_chip=True)
     sdram = Sdram(word_bits=4 * config.port_bytes, banks=4, rows=8192)
     return Design(BOARD, (config,), 100.0, memory_mhz=memory_mhz, memory_bytes=2**25, sdram=sdram)
@@ -36,8 +36,8 @@ def off_chip(x, m, c, q, memory_mhz, **changes):
 
 # The engine's clock may change without another compilation.
 OFF_CHIP = {
-    "1,4,2,4": off_chip(1, 4, 2, 4, 100.0, lookup_depth=256),
-    "2,16,4,2": off_chip(2, 16, 4, 2, 50.0, table_depth=256, lookup_depth=512),
+    "1,4,2,4": off_chip(1, 4, 2, 4, 100.0, lookup_depth=256, few_partial_sums=True),
+    "2,16,4,2": off_chip(2, 16, 4, 2, 50.0, table_depth=256, lookup_depth=512, residual_depth=512),
 }
 # These memories give up to a beat in each of the engine's cycles.
 WIDE_PORTS = {
@@ -76,8 +76,10 @@ MULTI_ENGINE = {
         engine(2, 8, 1, 2, residual_depth=256, hard_scales=True),
         engine(1, 8, 4, 1),
     ),
-    "2 off chip": off_chip_core(off_chip(1, 8, 4, 2, 100.0, lookup_depth=256), off_chip(2, 8, 2, 8, 100.0)),
-    "3 off chip": off_chip_core(*(off_chip(*shape, 100.0) for shape in [(1, 4, 4, 1), (2, 4, 2, 4), (1, 4, 2, 2)])),
+    "2 off chip": off_chip_core(
+        off_chip(1, 8, 4, 2, 100.0, lookup_depth=256), off_chip(2, 8, 2, 4, 100.0, residual_depth=256)
+    ),
+    "3 off chip": off_chip_core(*(off_chip(*shape, 100.0) for shape in [(1, 4, 4, 1), (2, 4, 2, 1), (1, 4, 2, 1)])),
 }
 
 

@@ -87,6 +87,8 @@ def paths(schedule):
     runs = [number for number, _ in groupby(owners[layer.name].engine for layer in layers)]
     if len(runs) > len(set(runs)):
         yield "group with a gap"
+    m = schedule.engines[0].shape.m
+    rolling = {kept for kept, words, _ in schedule.layout.spaces if len(words) < kept.words(m)}
     writers = {layer.target: owners[layer.name] for layer in layers}
     loads = {item.target: item for item in schedule.models[0].fused if isinstance(item, Load)}
     for layer in layers:
@@ -96,18 +98,14 @@ def paths(schedule):
                 yield "reshape for another engine" if loads[source].looped else "input for another engine"
             if source in writers and writers[source].engine != owner.engine:
                 yield "skip across engines" if skip else "map across engines"
-                if source in schedule.layout.rolling:
+                if source in rolling:
                     yield "rolling buffer across engines"
             if source in writers and writers[source].stage != owner.stage and skip:
                 yield "skip across stages"
-    if any(len(homes) > 1 for homes in schedule.layout.homes.values()):
+    if any(len(space.engines) > 1 for space in schedule.layout.spaces):
         yield "map in several buffers"
-    for item in schedule.layout.rolling:
-        yield (
-            "rolling buffer of one group"
-            if item.groups(schedule.engines[0].shape.m) == 1
-            else "rolling buffer of several groups"
-        )
+    for item in rolling:
+        yield ("rolling buffer of one group" if item.groups(m) == 1 else "rolling buffer of several groups")
     if any(rows and rows[0].kind is Kind.MOVE for rows in schedule.rows):
         yield "table that opens with a MOVE"
     if any(row.ends_page for rows in schedule.rows[1:] for row in rows):

@@ -18,15 +18,12 @@ from support.networks.random_networks import random_network
 from support.strategies import all_on, paths, plan_by, random_plan
 
 on_every_design = pytest.mark.parametrize("name", MULTI_ENGINE)
-SEEDS, INPUTS = (*range(15), 43), 20
+SEEDS, INPUTS = (*range(15), 17, 43), 20
 PATHS = {"1 stages", "2 stages", "idle engine", "group with a gap", "map across engines", "skip across engines"}
 PATHS |= {"skip across stages", "input for another engine", "reshape for another engine"}
-PATHS |= {"rolling buffer of one group"}
-ON_CHIP_PATHS = {
-    "rolling buffer across engines",
-    "map in several buffers",
-    "fused add",
-}
+PATHS |= {"rolling buffer of one group", "rolling buffer of several groups", "rolling buffer across engines"}
+PATHS |= {"map in several buffers", "fused add"}
+OFF_CHIP_PATHS = {"pages on another engine", "table that opens with a MOVE"}
 
 
 @cache
@@ -38,10 +35,12 @@ def case(name, seed):
 def test_the_cases_reach_every_path(name):
     design = MULTI_ENGINE[name]
     reached = {path for seed in SEEDS for path in paths(case(name, seed)[1].compiled.schedule)}
-    own = {"pages on another engine", "table that opens with a MOVE"} if design.memory else ON_CHIP_PATHS
-    if name != "3 off chip":  # whose cases have no such cascade
-        own = own | {"rolling buffer of several groups"}
-    assert reached == PATHS | own | {f"{len(design.engines)} stages"}
+    expected = PATHS | {f"{len(design.engines)} stages"}
+    if design.memory:
+        expected |= OFF_CHIP_PATHS
+    if not any(config.residual_depth for config in design.engines):
+        expected -= {"fused add"}
+    assert reached == expected
 
 
 @pytest.mark.parametrize("activation", ["NONE", "RELU"])

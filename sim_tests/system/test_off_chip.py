@@ -25,17 +25,23 @@ PATHS = {
     *(f"reshape from {source} to {target}" for source in ("chip", "memory") for target in ("chip", "memory")),
     *("one page", "odd pages", "even pages", "more layers than counters", "memory reused"),
     *("cascade from the input", "cascade from chip", "cascade from memory", "cascade to chip", "cascade to memory"),
-    *("long cascade", "rolling buffer of several groups", "cascade along one row"),
+    *("cascade to the output", "long cascade", "rolling buffer of several groups", "cascade along one row"),
+    *("rolling buffer with several readers", "rolling buffer with several writers"),
+    *("map that is read on its way to the memory", "cascade with a view in the memory"),
 }
+FUSED_ADDS = {"skip from memory", "cascade with a skip from chip", "cascade with a skip from memory"}
 PINNING = {"pinned weights", "partly pinned weights", "pinned scales", "partly pinned scales"}
 
 
+@pytest.mark.quick_cases("2,16,4,2")
 @on_every_design
 def test_the_cases_reach_every_path(design, rng):
     reached = {path for name in NAMES for path in paths(plan_on(design, network(name, rng)).model)}
     (config,) = design.engines
-    out_of_reach = {"fused pool", "partly pinned scales"} if config.shape.x == 1 else set()
-    assert reached == (PATHS | PINNING) - out_of_reach
+    if config.residual_depth:
+        assert reached == PATHS | PINNING | FUSED_ADDS
+    else:  # its array has one column, and its words are so short that more maps go to the memory
+        assert reached == (PATHS | PINNING | {"phases to memory"}) - {"fused pool", "partly pinned scales"}
 
 
 @pytest.mark.quick_cases(one_in=3)
@@ -95,7 +101,8 @@ def test_the_colorlights_port_is_as_wide_as_the_words_allow(shape, port_bytes, r
 @pytest.mark.parametrize(("side", "channels"), [(1500, 16), (1100, 16), (3000, 1)], ids=["map", "maps", "lanes"])
 def test_a_model_beyond_the_sdram_is_refused_with_both_sizes(side, channels, rng, tmp_path):
     """One map is too large; or two are; or they are once their words are filled up."""
-    file = parse(Network(rng, (2, 2, channels)).conv(channels).to_bytes())
+    net = Network(rng, (2, 2, channels))
+    file = parse(net.to_bytes(outputs=(net.conv(channels).last, net.conv(channels, source=0).last)))
     for index in (*file.inputs, *file.outputs):
         file.tensors[index].shape = (1, side, side, channels)
     message = refusal("plan", save(tmp_path / "large.tflite", write_tflite(file)), *SMALL)

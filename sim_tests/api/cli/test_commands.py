@@ -109,11 +109,12 @@ def test_a_planted_fault_is_traced_to_its_layer_and_element(monkeypatch, tmp_pat
     """One weight of the middle layer differs in the Program, and one input of one sample meets that weight."""
 
     def network(weight):
-        weights = np.eye(6, dtype=np.int8)
-        weights[4, 2] = weight
+        negation = -np.eye(6, dtype=np.int8)  # a layer that only copied would be left out
+        weights = negation.copy()
+        weights[4, 2] = -weight
         plain = {"ratio": 1, "bias": False, "zero_point": 0}
         net = Network(np.random.default_rng(0), (3, 4, 6), zero_point=0)
-        for layer in (np.eye(6), weights, np.eye(6)):
+        for layer in (negation, weights, negation):
             net.conv(6, 1, weights=layer.reshape(6, 1, 1, 6), **plain)
         return net.to_bytes()
 

@@ -146,13 +146,13 @@ def test_an_inferred_shape_is_held_to_the_limits(rng):
         read_tflite(write_tflite(file), "net")
 
 
-@pytest.mark.parametrize("padding", ["SAME", "VALID"])
-def test_a_transposed_convolution_counts_no_macs_on_its_zeros(padding, rng):
+@pytest.mark.parametrize(("padding", "taps"), [("SAME", 15 * 12), ("VALID", 17 * 14)])
+def test_a_transposed_convolution_counts_no_macs_on_its_zeros(padding, taps, rng):
     graph = read_tflite(Network(rng, (5, 4, 3)).transposed_conv(6, padding=padding).to_bytes(), "net")
     assert graph.macs == 5 * 4 * 3 * (3 * 3 * 6)
-    # The planner still weighs the layer by all that the engine multiplies.
+    # The engine also multiplies the taps that lie beyond the map's edges.
     kernels = [operation for operation in lower(graph, 31).operations if isinstance(operation, Kernel)]
-    assert sum(kernel.macs for kernel in kernels) == graph.outputs[0].size * (3 * 3 * 3)
+    assert sum(kernel.macs for kernel in kernels) == taps * 3 * 6
 
 
 def test_onnx_counts_a_transposed_convolution_alike(rng, tmp_path):

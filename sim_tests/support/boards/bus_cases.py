@@ -22,12 +22,12 @@ AWKWARD_NAME = 'a "*/ ??/ \\ %s\n`é{{.tflite'
 
 
 def models():
-    """Two whose samples and results end inside a beat, and one that fills more than a page of memory."""
+    """Two whose samples and results end inside a beat, and one whose table and maps take two pages of memory."""
     rng = np.random.default_rng(0)
     return {
         "conv.tflite": Network(rng, (3, 3, 3)).conv(2, 1).to_bytes(),
         AWKWARD_NAME: Network(rng, (2,)).dense(3).to_bytes(),
-        "wide.tflite": Network(rng, (12, 10, 4)).max_pool(1, 1).max_pool(2, 2).to_bytes(),
+        "wide.tflite": Network(rng, (12, 10, 4)).max_pool(1, 1).reshape((10, 16, 3)).max_pool(2, 2).to_bytes(),
     }
 
 

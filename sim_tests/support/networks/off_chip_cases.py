@@ -4,8 +4,9 @@ from functools import reduce
 from itertools import combinations
 
 from convloom.hw.table import table_of
-from convloom.planner.ir import Load, Mode, Store
-from convloom.planner.memory.sub_kernels import whole_kernel
+from convloom.planner.ir import Kernel, Load, Mode, Store
+from convloom.planner.mapping.sub_kernel import SubKernel
+from convloom.planner.memory.splitting import split_of
 from support.networks.builder import Network
 from support.networks.cases import branches, residual
 
@@ -20,6 +21,38 @@ def _block(inner_channels):
         return net.conv(inner_channels, 1).depthwise().conv(net.shape(skip)[-1], 1).add(skip)
 
     return build
+
+
+def _widening(*widths):
+    """As in BlazeFace: each block adds its input, with channels of zeros, to its result."""
+
+    def build(net):
+        for width in widths:
+            source = net.last
+            result = net.depthwise().conv(width, 1).last
+            net.at(source).pad([(0, 0), (0, 0), (0, width - net.shape(source)[-1])]).add(result)
+        return net
+
+    return build
+
+
+def _alike(net):
+    return {"scale": net.stored.scales[0], "zero_point": net.stored.zero_points[0]}
+
+
+def _fire(net):
+    """As in SqueezeNet."""
+    squeezed = net.conv(4, 1).last
+    first = net.conv(16, 1).last
+    second = net.conv(32, source=squeezed, **_alike(net)).last
+    return net.join([first, second], 3).max_pool(3, 2).conv(2, 1)
+
+
+def _u_net(net):
+    skip = net.conv(16).last
+    quantization = _alike(net)
+    net.max_pool().conv(5).transposed_conv(16, (2, 2), **quantization)
+    return net.join([skip, net.last], 3).conv(2, 1).resize((80, 24))
 
 
 _CASES = {
@@ -59,6 +92,18 @@ _CASES = {
     "cascade of tables": ((70, 9, 4), lambda net: net.conv(5).activation("TANH").conv(3, 2).activation("LOGISTIC")),
     "cascade with pools": ((67, 14, 2), lambda net: net.conv(3).max_pool().conv(9, 2, 1, "VALID").max_pool(3, 2)),
     "cascade along a row": ((1, 700, 3), lambda net: net.conv(6, (1, 5)).conv(3, (1, 4), (1, 3))),
+    "cascade of blocks": ((60, 9, 9), lambda net: _block(40)(_block(35)(net))),
+    "cascade with a wider skip": ((56, 9, 11), _widening(20, 37)),
+    "cascade with a join": ((48, 8, 3), _fire),
+    "long skip": ((40, 12, 2), _u_net),
+    "skip with many weights": ((19, 17, 36), lambda net: net.conv(36, 5).add(0)),
+    "transposed off chip": ((19, 17, 40), lambda net: net.transposed_conv(20, (4, 3))),
+    "grouped off chip": ((27, 12, 64), lambda net: net.conv(64, 3, groups=8).conv(3, 1)),
+    "fused pool, many weights": ((25, 27, 40), lambda net: net.conv(20, 5).max_pool(2, 2, "SAME")),
+    "few weights, many outputs": ((9, 70, 100), lambda net: net.conv(130, 1)),
+    "longer kernel": ((1, 700, 4), lambda net: net.conv(3, (1, 541), (1, 125))),
+    "interleaved, small result": ((13, 14, 16), lambda net: net.conv(90, 3).depthwise(5, 7).conv(2, 1)),
+    "skip from far back": ((33, 20, 17), lambda net: net.conv(40).conv(30, 5).conv(17, 1).depthwise().add(0)),
     "many layers": ((4, 5, 3), lambda net: reduce(lambda net, _: net.conv(3, 2), range(40), net)),
     "one layer": ((8, 9, 3), lambda net: net.conv(8, 5)),
     "one small layer": ((3, 4, 3), lambda net: net.conv(4, 2)),
@@ -90,7 +135,11 @@ def paths(model):
     yield from _kernel_paths(plan, far)
     yield from _cascade_paths(plan, far)
     yield from _port_paths(operations, far)
-    yield from _pinning_paths(schedule.constants)
+    yield from _pinning_paths(schedule.layout)
+    if any(
+        getattr(operation, "mode", None) is Mode.MAX and not operation.target.root.tensor for operation in operations
+    ):
+        yield "max pool in stages"
     if len(pages) == 1:
         yield "one page"
     else:  # an odd number of pages is made even by halving the second
@@ -105,51 +154,70 @@ def paths(model):
 
 def _cascade_paths(plan, far):
     for cascade in plan.cascades:
-        first = cascade.assigned[0].operation
-        last = cascade.assigned[-1].operation
-        if cascade.inner_maps:
-            source = "the input" if isinstance(first, Load) else _sides(first.sources, far)
-            yield f"cascade from {source}"
-            yield f"cascade to {_sides([last.target], far)}"
-        if len(cascade.rolling) > 1:
+        if cascade.is_lone:
+            continue
+        flow = cascade.flow
+        first = cascade.members[0].operation
+        last = cascade.members[-1].operation
+        source = "the input" if isinstance(first, Load) else _sides(first.sources, far)
+        yield f"cascade from {source}"
+        yield "cascade to the output" if isinstance(last, Store) else f"cascade to {_sides([last.target], far)}"
+        rolling = [home for home in flow.inner if cascade.inner_words(home) < home.words(plan.m)]
+        if len(rolling) > 1:
             yield "long cascade"
-        if any(rolling.groups(plan.m) > 1 for rolling in cascade.rolling):
+        if any(home.groups(plan.m) > 1 for home in rolling):
             yield "rolling buffer of several groups"
-        if cascade.rolling and last.size[0] == 1:
+        if rolling and isinstance(last, Kernel) and last.size[0] == 1:
             yield "cascade along one row"
+        if any(len(flow.readers(home)) > 1 for home in rolling):
+            yield "rolling buffer with several readers"
+        if any(len(flow.writers(home)) > 1 for home in rolling):
+            yield "rolling buffer with several writers"
+        if any(kept.home in far and flow.writers(kept) and flow.readers(kept) for kept in flow.by_map):
+            yield "map that is read on its way to the memory"
+        if any(kept.view and kept.home in far for kept in flow.by_map):
+            yield "cascade with a view in the memory"
+        for kernel, _ in cascade.members[1:]:
+            if isinstance(kernel, Kernel) and kernel.residual:
+                yield f"cascade with a skip from {_sides([kernel.residual.source], far)}"
 
 
-def _pinning_paths(constants):
-    streamed = {(block.kernel.layer, block.into) for block in constants.blocks}
-    for block in constants.pinned:
+def _pinning_paths(layout):
+    streamed = {(block.kernel.layer, block.into) for block in layout.streamed}
+    for block in layout.pinned:
         how = "partly pinned" if (block.kernel.layer, block.into) in streamed else "pinned"
         yield f"{how} {block.into.name.lower()}"
 
 
 def _kernel_paths(plan, far):
-    for cascade in filter(plan.split, plan.cascades):
-        kernel = cascade.assigned[0].operation
-        form, split = plan.split(cascade)
-        whole = vars(whole_kernel(form, plan.m)).values()
-        cuts = {axis for axis, span, size in zip(_AXES, whole, split.sizes, strict=True) if size < len(span)}
+    for cascade in plan.cascades:
+        kernel = cascade.members[0].operation
+        if not (cascade.is_lone and isinstance(kernel, Kernel)):
+            continue
+        split = split_of(plan, cascade)
+        whole = SubKernel.whole(kernel, plan.m)
+        sizes = split.sizes if split else map(len, whole)
+        cuts = {axis for axis, span, size in zip(_AXES, whole, sizes, strict=True) if size < len(span)}
         areas = not cuts.isdisjoint(["rows", "columns"])
         yield from cuts
         if "groups" in cuts and areas:
             yield "groups first" if split.groups_first else "areas first"
-        if kernel.target.shared:
-            yield f"interleaved to {_sides([kernel.target.home], far)}"
-        if far.keys().isdisjoint(kernel.maps) and _overlap(plan, kernel.target.home, kernel.sources[0]):
+        if kernel.sources[0].view and not kernel.sources[0].view.shared:
+            yield f"interleaved to {_sides([kernel.target], far)}"
+        if not any(map(plan.is_external, kernel.maps)) and _overlap(plan, kernel.target.home, kernel.sources[0].home):
             yield "in place"
         if kernel.pooled and areas:
             yield "fused pool"
         if kernel.area and areas and any(kernel.window.padding):
             yield "padded average"
-        if kernel.mode is Mode.MAX and not kernel.target.root.tensor:
-            yield "max pool in stages"
         if len(kernel.sources) > 1:
             yield f"add from {_sides(kernel.sources, far)}"
         if len(kernel.sources) == 3 and cuts:
             yield "add of two kernels"
+        if kernel.residual and plan.is_external(kernel.residual.source):
+            yield "skip from memory"
+        if kernel.scatter and plan.is_external(kernel.target):
+            yield "phases to memory"
 
 
 def _port_paths(operations, far):
@@ -163,9 +231,8 @@ def _port_paths(operations, far):
 
 
 def _overlap(plan, target, source):
-    distance = plan.addresses[source] - plan.addresses[target]
-    return -plan.words(source) < distance < plan.words(target)
+    return target is not source and set(plan.tenants[target].span) & set(plan.tenants[source].span)
 
 
 def _sides(maps, far):
-    return " and ".join(sorted({"memory" if item in far else "chip" for item in maps}))
+    return " and ".join(sorted({"memory" if item.home in far else "chip" for item in maps}))
