@@ -36,8 +36,7 @@ class Npu:
 
 
 ETHOS_U55 = Npu("ethos-u55-256", "Ethos_U55_High_End_Embedded", "Sram_Only")
-# Its SRAM is about as large as the 85F's block RAM. Its DRAM gives 12 bytes a cycle, and the ULX3S's SDRAM under 2.
-ETHOS_U85 = Npu("ethos-u85-512", "Ethos_U85_SYS_DRAM_Mid", "Dedicated_Sram_384KB")
+ETHOS_U85 = Npu("ethos-u85-512", "Ethos_U85_SYS_DRAM_Mid", "Sram_Only")
 
 
 def vela_cell(model: Path, npu: Npu) -> str:
