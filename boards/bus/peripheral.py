@@ -157,13 +157,15 @@ class Peripheral(wiring.Component):
         head = _Pushed(queue.r_data)
         input_tried = registers.input.tried | registers.input_last.tried
         input_done = registers.input.done | registers.input_last.done
+        # The memory may fail just after a driver has seen room, and an error reply would trap its CPU.
+        takes_input = running | ((self._state == Status.BAD_MEMORY) & ~self._clear)
         lost = Signal()  # the last word of input was refused
         with m.If(input_tried | ~running):
             m.d.sync += lost.eq(running & ~input_done)
         m.d.comb += [
             registers.program.allowed.eq(queue.w_rdy & ~self._clear),
-            registers.input.allowed.eq(queue.w_rdy & running),
-            registers.input_last.allowed.eq(queue.w_rdy & running),
+            registers.input.allowed.eq(queue.w_rdy & takes_input),
+            registers.input_last.allowed.eq(queue.w_rdy & takes_input),
             queue.w_en.eq(input_done | registers.program.done),
             word.program.eq(registers.program.done),
             word.beat.data.eq(registers.written),

@@ -102,7 +102,9 @@ REGISTERS = (
         tuple(field._replace(text="") for field in _EVENTS),
     ),
     Register("program", Access.WRITE, "The next word of a Program file. One file may follow each reset."),
-    Register("input", Access.WRITE, "The next word of a frame, once the state is ready."),
+    Register(
+        "input", Access.WRITE, "The next word of a frame, once the state is ready. If the memory fails, it is lost."
+    ),
     Register("input_last", Access.WRITE, "The last word of a frame."),
     Register("output", Access.READ, "Takes the next word of a result."),
     Register("results", Access.READ, "The count of good results that have left."),

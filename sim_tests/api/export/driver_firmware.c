@@ -79,8 +79,9 @@ int firmware(uint32_t (*read)(void *, uint32_t), void (*write)(void *, uint32_t,
     CHECK(convloom_reset(&core) == CONVLOOM_ERROR_MEMORY);
     CHECK(recovers(&core, broken));
 
+    CHECK(!convloom_load(&core, &WIDE(program), BASE, BYTES));
     *broken = 'e';
-    CHECK(INFER(PAIR, 0) == CONVLOOM_ERROR_MEMORY);
+    CHECK(INFER(WIDE, 0) == CONVLOOM_ERROR_MEMORY);
     *broken = 0;
     changed.words = memcpy(words, PAIR(words), sizeof words);
     words[changed.word_count - 3] ^= 1;
