@@ -11,9 +11,12 @@ from convloom.planner.mapping.assignment import AssignedOp, Owner
 from convloom.planner.mapping.operands import Held
 from convloom.planner.mapping.schedule import Block
 from convloom.planner.mapping.sub_kernel import Constants, SubKernel, scale_words, weight_words
+from convloom.planner.memory.stripes import whole_stripe
+from convloom.planner.target.sdram import MemoryTiming
 
 Buffer = tuple[int, Into]  # an engine's number, and one of its buffers
 
+_BLOCKS_IN_BUFFER = 16
 _LEAST_SCALE_SHARE = 1 / 4  # of the scale buffer, that is left for streaming
 
 
@@ -35,13 +38,46 @@ def whole_blocks(kernel: Kernel, shape: Shape) -> dict[Into, tuple[Constants, in
     return {into: (constants, words) for into, constants, words in blocks}
 
 
+def _weight_words(kernel: Kernel, config: EngineConfig) -> int:
+    _, words = whole_blocks(kernel, config.shape)[Into.WEIGHTS]
+    return words
+
+
+def block_words(kernel: Kernel, config: EngineConfig) -> int:
+    """Of its weights, that are streamed or pinned as one. Small blocks make space sooner, so the memory works on."""
+    words = _weight_words(kernel, config)
+    group_words = ceil(words / kernel.target.groups(config.shape.m))
+    return min(words, group_words * max(1, config.weights.depth // _BLOCKS_IN_BUFFER // group_words))
+
+
+def _late_words(
+    kernels: Sequence[tuple[Kernel, Owner]], config: EngineConfig, streaming: int, memory: MemoryTiming
+) -> dict[Kernel, int]:
+    """Of each kernel's weights, that would come too late if all went through that many `streaming` words."""
+    words_per_cycle = memory.bytes_per_cycle / (config.port_beats(config.weights) * config.port_bytes)
+    late = {}
+    at_hand = 0.0
+    for kernel, owner in kernels:
+        cycles = whole_stripe(AssignedOp(kernel, owner), config.shape.m).tiled(config).cycles
+        at_hand += cycles * words_per_cycle - _weight_words(kernel, config)
+        late[kernel] = max(0, ceil(-at_hand))
+        at_hand = min(max(0, at_hand), streaming - block_words(kernel, config))
+    return late
+
+
 class Pins:
     """Without off-chip memory all is pinned. With it, `streaming_share` of a buffer that cannot hold all is left free.
 
-    The kernels that use each weight least are pinned first, since the array would wait longest for those.
+    The weights that the `memory` would bring too late are pinned first, and then those that are used least.
     """
 
-    def __init__(self, assigned: Sequence[AssignedOp], engines: Sequence[EngineConfig], streaming_share: float) -> None:
+    def __init__(
+        self,
+        assigned: Sequence[AssignedOp],
+        engines: Sequence[EngineConfig],
+        streaming_share: float,
+        memory: MemoryTiming | None,
+    ) -> None:
         self.engines = engines
         self.blocks: dict[Block, range] = {}
         self.held: dict[Kernel, dict[Into, Held]] = {}
@@ -49,8 +85,12 @@ class Pins:
         self.partly: dict[Kernel, range] = {}  # the words that are left for some of a kernel's weights
         self._tables: dict[tuple[int, int], Held] = {}
         kernels = [(kernel, owner) for kernel, owner in assigned if isinstance(kernel, Kernel)]
-        if engines[0].off_chip:
+        self._allowed: dict[Kernel, int] = {}  # the words to pin, of those whose weights do not all fit
+        if memory and engines[0].off_chip:
             self._reserve_for_streaming(kernels, streaming_share)
+            for engine in range(len(engines)):
+                if self.streaming[engine, Into.WEIGHTS]:
+                    self._share_out([pair for pair in kernels if pair[1].engine == engine], engine, memory)
             kernels.sort(key=lambda pair: prod(pair[0].size))
         self.ends = self.streaming.copy()  # of the words that are taken
         for kernel, owner in kernels:
@@ -71,6 +111,25 @@ class Pins:
             elif words > depth:
                 self.streaming[engine, into] = ceil(shares[into] * depth)
 
+    def _share_out(self, kernels: Sequence[tuple[Kernel, Owner]], engine: int, memory: MemoryTiming) -> None:
+        """Divides the words of a weight buffer that are not for streaming."""
+        config = self.engines[engine]
+        streaming = self.streaming[engine, Into.WEIGHTS]
+        totals = {kernel: _weight_words(kernel, config) for kernel, _ in kernels}
+        self._allowed |= dict.fromkeys(totals, 0)
+        free = config.weights.depth - streaming
+        if not free:
+            return
+        for wanted in (_late_words(kernels, config, streaming, memory), totals):
+            for kernel in sorted(totals, key=lambda kernel: prod(kernel.size)):
+                block = block_words(kernel, config)
+                available = free + self._allowed[kernel]
+                words = min(block * ceil(wanted[kernel] / block), totals[kernel])
+                if words > available:
+                    words = available // block * block
+                self._allowed[kernel] = words
+                free = available - words
+
     def _pin(self, block: Block, words: int) -> None:
         owner, kernel, into, constants = block
         config = self.engines[owner.engine]
@@ -80,14 +139,14 @@ class Pins:
             self.held[kernel][into] = self._tables[table]
             return
         start = self.ends[buffer]
-        if config.off_chip:
-            depth = buffers(config)[into].depth
-            if start + words > depth:
-                # Weights that come in several blocks anyway can have some of those pinned.
-                if into is Into.WEIGHTS and start < depth and words > self.streaming[buffer]:
-                    self.partly[kernel] = range(start, depth)
-                    self.ends[buffer] = depth
-                return
+        allowed = self._allowed.get(kernel, words) if into is Into.WEIGHTS else words
+        if allowed < words:
+            if allowed:
+                self.partly[kernel] = range(start, start + allowed)
+                self.ends[buffer] += allowed
+            return
+        if config.off_chip and start + words > buffers(config)[into].depth:
+            return
         self.ends[buffer] += words
         self.blocks[block] = range(start, start + words)
         self.held[kernel][into] = Held(start, constants)

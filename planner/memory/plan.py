@@ -76,7 +76,7 @@ class MemoryPlan:
         self.edges = edges or {}
         self.memory = memory
         self.m = engines[0].shape.m
-        self.pins = Pins(assigned, engines, streaming_share)
+        self.pins = Pins(assigned, engines, streaming_share, memory)
         self.cascades = CascadeFormer(assigned, engines, rolling_threshold, self.pins, self.edges).cascades()
         self._homes = self._home_tenancies()
         self._inner = {home for cascade in self.cascades for home in cascade.flow.inner}

@@ -15,6 +15,7 @@ from convloom.planner.memory.splitting import MOVE_CYCLES, Split, split_of
 from convloom.planner.memory.stripes import Stripe
 from convloom.planner.target.sdram import MemoryTiming
 
+_UNHIDDEN = 0.08  # of a fetch, since rows are issued in order, and pages of the table queue behind it
 _ROW_CYCLES = 40  # from one COMPUTE row's last step to the next one's first
 
 
@@ -44,7 +45,8 @@ def rough_cycles(plan: MemoryPlan) -> float:
             memory_free += work.constants
             start = max(array_free, memory_free) if work.constants else array_free
             memory_free += work.maps
-            array_free = max(start + max(work.computing, work.maps), memory_free if work.maps else 0)
+            computing = work.computing + _UNHIDDEN * work.constants
+            array_free = max(start + max(computing, work.maps), memory_free if work.maps else 0)
             held.append((work.buffer_share, array_free))
     return array_free
 

@@ -15,6 +15,7 @@ from convloom.planner.mapping.ranges import chunks
 from convloom.planner.mapping.sub_kernel import SubKernel, chunk_count, scale_words, weight_words
 from convloom.planner.memory.cascade import Cascade
 from convloom.planner.memory.cutting import whole_job
+from convloom.planner.memory.pinning import block_words
 from convloom.planner.memory.plan import MemoryPlan
 from convloom.planner.target.sdram import MemoryTiming
 
@@ -83,6 +84,8 @@ def split_of(plan: MemoryPlan, cascade: Cascade) -> Split | None:
     most_words = {into: plan.pins.streaming[owner.engine, into] // 2 for into in (Into.WEIGHTS, Into.SCALES)}
     config = plan.engines[owner.engine]
     external = tuple(map(plan.is_external, kernel.maps))
+    if not any(external):  # more blocks then cost only their rows
+        most_words[Into.WEIGHTS] = min(most_words[Into.WEIGHTS], block_words(kernel, config))
     if not any(external) and all(streamed.get(into, 0) <= most for into, most in most_words.items()):
         return None
     assert plan.memory

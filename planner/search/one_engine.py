@@ -13,6 +13,7 @@ from convloom.planner.target.resources import slowdown
 from convloom.planner.timing.bounds import least_cycles
 
 TIE = 1.02  # a smaller Design that is this close routes faster
+_OFF_CHIP_TIE = 1.01  # a faster engine gains less there, since the memory keeps its clock
 _SLACK = 9  # block RAMs by which the maps and tables of two shapes may differ
 _MOST_SHAPES = 8  # that are found to fit, before the search ends
 _MOST_REFINED = 8  # of the quickest candidates
@@ -68,7 +69,9 @@ def search_one_engine(evaluator: Evaluator) -> Candidate | DoesNotFit:
         return nearest_miss(misses)
     quickest = sorted(candidates, key=lambda candidate: candidate.time)[:_MOST_REFINED]
     candidates = [evaluator.refine(each) for each in quickest if each.time <= _WORTH_REFINING * quickest[0].time]
-    return evaluator.finish(_smallest_of_the_quick(candidates, size_tie=TIE if evaluator.off_chip else 1))
+    if evaluator.off_chip:
+        return evaluator.finish(_smallest_of_the_quick(candidates, _OFF_CHIP_TIE, size_tie=TIE))
+    return evaluator.finish(_smallest_of_the_quick(candidates, TIE, size_tie=1))
 
 
 def _is_settled(candidates: list[Candidate], least_time: float) -> bool:
@@ -79,9 +82,9 @@ def _is_settled(candidates: list[Candidate], least_time: float) -> bool:
     return len(shapes) == _MOST_SHAPES or least_time > TIE * min(candidate.time for candidate in candidates)
 
 
-def _smallest_of_the_quick(candidates: list[Candidate], size_tie: float) -> Candidate:
+def _smallest_of_the_quick(candidates: list[Candidate], time_tie: float, size_tie: float) -> Candidate:
     least_time = min(candidate.time for candidate in candidates)
-    quick = [candidate for candidate in candidates if candidate.time <= TIE * least_time]
+    quick = [candidate for candidate in candidates if candidate.time <= time_tie * least_time]
     least_size = min(candidate.size for candidate in quick)
     small = [candidate for candidate in quick if candidate.size <= size_tie * least_size]
     return min(small, key=lambda candidate: candidate.time)

@@ -19,7 +19,7 @@ RESNET, MOBILENET_V2 = "mlperf_ic_resnet8", "cfu_mobilenetv2_035_160"
 SMALL_BOARD = "ulx3s-25f"
 # The inputs, how many of them to run, and the most cycles.
 MLPERF = {
-    RESNET: ("cifar10_100", 6, 29_700),
+    RESNET: ("cifar10_100", 6, 29_650),
     "mlperf_kws_dscnn": ("keywords_12", 12, 11_100),
     "mlperf_vww_mobilenetv1": ("wake_words_4", 4, 41_900),
     "mlperf_ad_autoencoder": ("anomaly_198", 198, 1_836),
@@ -78,12 +78,13 @@ def test_mlperf_model_is_predicted_to_be_fast(name, shared):
 @pytest.mark.parametrize(
     ("name", "board", "most_cycles"),
     [
-        (RESNET, SMALL_BOARD, 221_500),
-        ("mlperf_vww_mobilenetv1", SMALL_BOARD, 214_500),
-        ("tinymaix_mobilenetv1_025_96", BOARD, 147_000),
-        (MOBILENET_V2, BOARD, 319_000),
-        ("mlperf_vww_mobilenetv1", "colorlight-5a-75b-r7", 197_000),  # with a port of 8 bytes
-        (MOBILENET_V2, "colorlight-5a-75b-r7", 850_000),  # with one of 4, which leaves room for its buffers
+        (RESNET, SMALL_BOARD, 207_000),
+        ("mlperf_vww_mobilenetv1", SMALL_BOARD, 199_500),
+        ("tinymaix_mobilenetv1_025_96", BOARD, 106_500),
+        (MOBILENET_V2, BOARD, 267_400),
+        ("mlperf_ic_resnet_large", BOARD, 212_400),
+        ("mlperf_vww_mobilenetv1", "colorlight-5a-75b-r7", 195_700),  # with a port of 8 bytes
+        (MOBILENET_V2, "colorlight-5a-75b-r7", 848_000),  # with one of 4, which leaves room for its buffers
     ],
 )
 def test_a_model_with_off_chip_memory_is_predicted_to_be_fast(name, board, most_cycles, shared):
@@ -98,14 +99,14 @@ def test_wake_words_can_keep_two_engines_busy(shared):
 
 def test_room_for_many_retrained_adds_leaves_a_detector_on_chip(shared):
     planned = planned_for(path_of(shared, "mcunet_person_detector"))
-    assert not planned.design.memory and planned.model.predicted_cycles <= 139_000
+    assert not planned.design.memory and planned.model.predicted_cycles <= 135_500
 
 
 @pytest.mark.heavy
 def test_mobilenet_v2_is_exact_and_fast(shared, rng):
     planned = planned_for(path_of(shared, MOBILENET_V2))
     result = check(planned, path_of(shared, MOBILENET_V2).read_bytes(), random_inputs(planned, rng))
-    assert result.cycles <= 319_000
+    assert result.cycles <= 267_400
 
 
 @pytest.mark.heavy
