@@ -10,7 +10,10 @@ from convloom.boards.toolchain.tools import yosys
 _STAGES = {"FLATTEN": "optimizing", "MEMORY_LIBMAP": "mapping memories and gates", "ABC9": "mapping LUTs"}
 # To save area, ABC lets every path grow as long as the longest that it sees. So it must see apart the blocks on slower
 # clocks, and those with tight loops. These are their names as submodules.
-_APART = ("link", "loops", "packer", "stepper", "dma", "controller", "arbiter", "checksum", "sdram_*")
+_APART = (
+    *("link", "sdram_*", "core", "loader", "checksum", "arbiter"),
+    *("controller", "packer", "unpacker", "dma", "datapath", "stepper", "loops"),
+)
 
 
 def synthesize(
