@@ -144,9 +144,10 @@ class RowTimes:
         cycles = max(beats, (runs - 1) * Bursts.period(self.config))
         if job.write:
             return max(cycles, job.words * Dma.word_period)
-        if job.into is Into.MAPS and beats == job.words:
+        if job.into is Into.MAPS:
             beside_compute = min(cycles, max(0, self.ends[Kind.COMPUTE] - first_command))
-            cycles += round(beside_compute * self.write_share)
+            pace = (1 - self.write_share) * beats / job.words  # of its own, that the free cycles allow
+            cycles += round(beside_compute * max(0, 1 - pace))
         return cycles
 
     def _delay_compute(self, words: int, start: int, end: int) -> None:
