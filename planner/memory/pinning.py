@@ -45,8 +45,8 @@ def _weight_words(kernel: Kernel, config: EngineConfig) -> int:
 
 def block_words(kernel: Kernel, config: EngineConfig) -> int:
     """Of its weights, that are streamed or pinned as one. Small blocks make space sooner, so the memory works on."""
-    words = _weight_words(kernel, config)
-    group_words = ceil(words / kernel.target.groups(config.shape.m))
+    constants, words = whole_blocks(kernel, config.shape)[Into.WEIGHTS]
+    group_words = ceil(words / len(constants.groups))
     return min(words, group_words * max(1, config.weights.depth // _BLOCKS_IN_BUFFER // group_words))
 
 

@@ -84,7 +84,7 @@ def test_random_network_with_a_wide_port(design, clock_mhz, stall_seed, rng):
 
 @pytest.mark.heavy
 def test_two_engines_share_a_wide_port(rng):
-    engines = [off_chip(*shape, 100.0, lookup_depth=256, port_bytes=8) for shape in [(1, 8, 4, 2), (1, 8, 2, 8)]]
+    engines = [off_chip(*shape, 100.0, lookup_depth=256, port_bytes=8) for shape in [(1, 8, 4, 2), (1, 8, 2, 4)]]
     for _ in range(6):
         check_graph(off_chip_core(*engines), read_tflite(random_network(rng, layers=5), "test"), rng)
 

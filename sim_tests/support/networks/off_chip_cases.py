@@ -75,6 +75,10 @@ _CASES = {
     "add half on chip": ((9, 11, 3), residual(0.1, 0.1, 0.2, channels=9)),
     "add half on chip, wide": ((9, 11, 3), residual(0.1, 0.1, 0.2, channels=33)),
     "add of two kernels": ((15, 13, 3), residual(1e-6, 0.5, 0.4)),
+    "add of two kernels, shared weights": (
+        (2, 15, 3),
+        lambda net: residual(1e-6, 0.5, 0.4, channels=37)(net).conv(40).conv(40),
+    ),
     "packed input": ((47, 15, 1), lambda net: net.conv(3, 3, (2, 1))),
     "packed input, tall window": ((47, 15, 1), lambda net: net.conv(3, (35, 3), (2, 1))),
     "fused pool, wide input": ((25, 27, 17), lambda net: net.conv(4, 1).max_pool(2, 2, "SAME")),
