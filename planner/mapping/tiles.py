@@ -368,6 +368,10 @@ class Tiled:
             tap = _Pace(first_wait, last_step=slices - 1, cycles=slices)
             windows[slices] = self._repeated("kx", self._repeated("ky", tap))
         tile = self._repeated("input", *(windows[slices] for slices in self.slices))
+        if self.counts["input"] > 1:
+            # A short last group may use up the reader's lead, and then it waits in every tile.
+            lacking = self.feed.positions["input"] - windows[self.slices[-1]].cycles - (self.read_ahead - OVERSHOOT)
+            tile = tile._replace(cycles=tile.cycles + max(0, lacking))
 
         groups = {}
         for period in set(self.periods):
