@@ -23,6 +23,8 @@ class Bursts(wiring.Component):
         done: a pulse after the last of them is taken.
     """
 
+    period_in_run = 4  # the fewest cycles from one command to the next
+
     @staticmethod
     def period(config: EngineConfig) -> int:
         """The fewest cycles from one run's last command to the next run's first."""

@@ -5,6 +5,7 @@ a port of the map buffer.
 """
 
 from dataclasses import dataclass
+from math import ceil
 from typing import NamedTuple
 
 from convloom.hw.config import EngineConfig
@@ -15,6 +16,7 @@ from convloom.hw.io.dma import Dma
 from convloom.hw.io.packer import Packer
 from convloom.hw.io.unpacker import Unpacker
 from convloom.hw.lib.skid import Skid
+from convloom.hw.memory_port import MAX_BURST
 from convloom.hw.table import Into, Kind, table_of
 from convloom.planner.ir import DmaTransfer
 from convloom.planner.mapping.ports import Packing, Unpacking
@@ -34,12 +36,21 @@ class Writes(NamedTuple):
     words: int
 
 
+class _Asking(NamedTuple):
+    """A transfer whose DMA gives its commands, one for each burst."""
+
+    engine: "RowTimes"
+    first_command: int
+    bursts: int
+
+
 @dataclass
 class SharedMemory:
-    """The off-chip memory of a core. It serves the engines' transfers in the order of their starts."""
+    """The off-chip memory of a core. It serves the engines' bursts in the order of their commands."""
 
     timing: MemoryTiming
     free: int = 0  # the cycle from which it can serve the next
+    latest: _Asking | None = None
 
     def __post_init__(self) -> None:
         self.open_rows = OpenRows(self.timing)
@@ -128,6 +139,8 @@ class RowTimes:
             memory_start -= timing.opening_cycles
         memory_end = memory_start + timing.opening_cycles + timing.busy_cycles(job.run, runs, stride)
         self.memory.free = max(dma_end, round(memory_end))
+        bursts = runs * ceil((job.start % MAX_BURST + job.run) / MAX_BURST)
+        self._take_turns(_Asking(self, first_command, bursts), memory_end - memory_start)
 
         if job.write:  # it is over once the queue has its last beat
             end = round(max(dma_end, memory_end - timing.queued_cycles))
@@ -137,6 +150,16 @@ class RowTimes:
             at_dma_pace = timing.transfer_cycles(1) + dma_cycles - 1
             end = round(memory_start + max(at_memory_pace, at_dma_pace))
         self.ends[Kind.MOVE] = end + Dma.last_beat + Controller.handover
+
+    def _take_turns(self, asking: _Asking, memory_cycles: float) -> None:
+        """Bursts go between those that another engine has yet to ask for, and so delay its transfer."""
+        assert self.memory
+        other = self.memory.latest
+        self.memory.latest = asking
+        if other and other.engine is not self:
+            asked = 1 + max(0, asking.first_command - other.first_command) // Bursts.period_in_run
+            turns = min(max(0, other.bursts - asked), asking.bursts)
+            other.engine.ends[Kind.MOVE] += round(memory_cycles * turns / asking.bursts)
 
     def _dma_cycles(self, job: DmaTransfer, runs: int, first_command: int) -> int:
         """What the DMA alone would take, with the cycles at the write port that it must leave to results."""
