@@ -31,8 +31,8 @@ MODELS = {  # the names of each one's model and inputs
 }
 MOBILENET = "cfu_mobilenetv2_035_160_int8"
 OFF_CHIP = {
-    "MobileNetV2 on the 85F": (MOBILENET, BOARD),
-    "Wake words on the 25F": (MODELS["Wake words"][0], "ulx3s-25f"),
+    "MobileNetV2 at 224 on the 85F": ("coral_tf2_mobilenet_v2_224", BOARD),
+    "ResNet-8 on the 25F": (MODELS["ResNet-8"][0], "ulx3s-25f"),
 }
 ROUTED = "Wake words"  # on several engines; the whole throughput table would take nine more bitstreams
 RESOURCES = {"luts": "LUTs", "multipliers": "Multipliers", "block_rams": "Block RAMs"}

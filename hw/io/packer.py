@@ -3,7 +3,7 @@
 from typing import Any
 
 from amaranth import Cat, EnableInserter, Module, Mux, Signal, Value
-from amaranth.lib import data, stream, wiring
+from amaranth.lib import data, fifo, stream, wiring
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import ceil_log2, exact_log2
 
@@ -15,6 +15,8 @@ from convloom.hw.lib.pipeline import delay, fan_out, first_lanes, gather, regist
 from convloom.hw.lib.skid import Skid
 from convloom.hw.ports import BEAT_BYTES, Beat
 from convloom.hw.table import table_of
+
+_PLACES = 4  # enough for the two words in the register slice, and the one before them
 
 
 class Packer(wiring.Component):
@@ -68,7 +70,7 @@ class Packer(wiring.Component):
         ]
 
         # Each word first shifts in the beats that it lacks. Past the stream's end, anything will do.
-        words = self._words(m)
+        words, place = self._words(m)
         word = words.payload
         shifted = Signal.like(word.beats, reset_less=True)
         working = words.valid & ~self.pause
@@ -87,26 +89,29 @@ class Packer(wiring.Component):
         beat = register(m, beats.o.payload, "beat")
         shifting = register(m, shift, "shifting")
         window = gather(m, beat, shifting, lanes // BEAT_BYTES + 1, 1, "window")
-        self._cut_word(m, window, word)
+        self._cut_word(m, window, word, place)
         m.d.comb += [
             self.o.valid.eq(delay(m, words.ready, self.latency, "valid")),
-            self.o.payload.address.eq(delay(m, word.address, self.latency, "address")),
+            self.o.payload.address.eq(delay(m, place.address, self.latency - 1, "address")),
             self.done.eq(delay(m, words.ready & word.last, self.latency, "done")),
         ]
         return m
 
-    def _cut_word(self, m: Module, window: Value, word: data.View) -> None:
+    def _cut_word(self, m: Module, window: Value, word: data.View, place: data.View) -> None:
         """Gives M bytes of the latest beats, from the word's offset on, with padding in the lanes outside its line."""
         lanes = self.config.shape.m
         offsets = fan_out(m, delay(m, word.offset, self.latency - 2, "offset"), lanes // 4, 1, "offset")
-        inside = delay(m, word.inside, self.latency - 1, "inside")
+        inside = delay(m, place.inside, self.latency - 2, "inside")
         padding = register(m, self.job.padding, "padding")
         for lane, written in enumerate(self.o.payload.word):
             byte = window[8 * lane :][: 8 * BEAT_BYTES].word_select(offsets[lane // 4], 8)
             m.d.comb += written.eq(register(m, Mux(inside[lane], byte, padding)[:8], f"byte{lane}"))
 
-    def _words(self, m: Module) -> stream.Interface:
-        """For each word: how many more beats it needs, where it then starts, and which lanes are in its line."""
+    def _words(self, m: Module) -> tuple[stream.Interface, data.View]:
+        """For each word, how many more beats it needs and where it then starts; and its place, a cycle after that.
+
+        A place's bits lie all over the chip, too far for the stream's `ready` to reach them in its own cycle.
+        """
         lanes = self.config.shape.m
         window_beats = lanes // BEAT_BYTES + 1
         layout = data.StructLayout(
@@ -115,12 +120,17 @@ class Packer(wiring.Component):
                 "present": 1,  # `beats` is 0
                 "single": 1,  # `beats` is 1
                 "offset": range(BEAT_BYTES),
-                "inside": lanes,
-                "address": self.config.address_bits,
                 "last": 1,  # of the job
             }
         )
+        place_layout = data.StructLayout(
+            {
+                "inside": lanes,  # those that are in its line
+                "address": self.config.address_bits,
+            }
+        )
         m.submodules.words = words = Skid(layout)
+        m.submodules.places = places = fifo.SyncFIFO(width=place_layout.size, depth=_PLACES)
         loops = AddressGenerator(table_of(self.config).pack)
         m.submodules.loops = EnableInserter(words.i.ready)(loops)
         m.d.comb += [loops.walk.eq(self.job.walk), loops.start.eq(self.start), loops.advance.eq(1)]
@@ -131,6 +141,7 @@ class Packer(wiring.Component):
         previous = Signal(len(beat), reset_less=True)  # the beat in which the word before starts
         valid = Signal()
         word = Signal(layout, reset_less=True)
+        place = Signal(place_layout, reset_less=True)
         with m.If(words.i.ready):
             beats = register(m, (beat - previous)[: len(beat)], "beats")
             left = first_lanes(m, token.left, lanes, "left")
@@ -142,10 +153,15 @@ class Packer(wiring.Component):
                 word.present.eq(beats == 0),
                 word.single.eq(beats == 1),
                 word.offset.eq(register(m, offset, "word_offset")),
-                word.inside.eq(left & ~before),
-                word.address.eq(register(m, token.address, "word_address")),
+                place.inside.eq(left & ~before),
+                place.address.eq(register(m, token.address, "word_address")),
                 word.last.eq(register(m, Cat(token.last).all(), "word_last")),
                 previous.eq(Mux(loops.o.valid, beat, -window_beats)),
             ]
-        m.d.comb += words.i.payload.eq(word)
-        return words.o
+        m.d.comb += [
+            words.i.payload.eq(word),
+            places.w_data.eq(place),
+            places.w_en.eq(words.i.valid & words.i.ready),
+        ]
+        m.d.sync += places.r_en.eq(words.o.valid & words.o.ready)
+        return words.o, place_layout(places.r_data)
