@@ -186,14 +186,25 @@ class Kernel:
         return (self.target, *self.reads)
 
     @property
+    def pool_size(self) -> int:
+        """The results in each direction that make one pixel of the target."""
+        return 2 if self.pooled else 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each result takes just the source pixel in its own place."""
+        window = self.window
+        has_one_tap = window.size == (1, 1) or window.dilation == (0, 0)
+        return has_one_tap and window.stride == (1, 1) and window.padding == (0, 0) and self.size == self.source_size
+
+    @property
     def source_pixels(self) -> Grid:
         return Grid(0, self.source_size[1], 1)
 
     @property
     def target_pixels(self) -> Grid:
         """For each row and column that it writes."""
-        columns = self.size[1]
-        return self.scatter or Grid(0, ceil(columns / 2) if self.pooled else columns, 1)
+        return self.scatter or Grid(0, ceil(self.size[1] / self.pool_size), 1)
 
     @property
     def reads(self) -> tuple[FeatureMap, ...]:

@@ -213,9 +213,6 @@ def _first_picked_channel(kernel: Kernel) -> int | None:
     """If it takes consecutive channels of each pixel."""
     picks = kernel.weights[:, 0, 0]
     first = int(picks[0].argmax())
-    is_pointwise = (
-        kernel.window.stride == (1, 1) and kernel.window.padding == (0, 0) and kernel.size == kernel.source_size
-    )
     outputs, inputs = picks.shape
     is_slice = first + outputs <= inputs and np.array_equal(picks, np.eye(outputs, inputs, first))
-    return first if is_pointwise and is_slice and not kernel.area else None
+    return first if kernel.is_pointwise and is_slice and not kernel.area else None

@@ -5,16 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from convloom.hw.lib.address_generator import Walk
 from convloom.hw.table import Into
+from convloom.model.arithmetic import Integers
 from convloom.planner.ir import Box, Grid, Mode
 from convloom.planner.mapping.ports import LINE, Packing, Unpacking
 from convloom.planner.mapping.sub_kernel import Constants, chunk_count, slice_count
 from convloom.planner.mapping.tiles import Coordinates, Steps, Tiled
-
-Integers = NDArray[np.int64]
 
 
 class Region(NamedTuple):

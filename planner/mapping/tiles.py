@@ -275,11 +275,6 @@ class Tiled:
         return Walk(self.counts, {"position": {"start": self.lags[0], **self.feed.positions}})
 
     @property
-    def _pool_size(self) -> int:
-        """The results in each direction that make one pixel of the target."""
-        return 2 if self.kernel.pooled else 1
-
-    @property
     def _array_columns(self) -> int:
         return ceil(self.width * self.height / ROWS)
 
@@ -294,7 +289,7 @@ class Tiled:
     @property
     def target_words(self) -> Coordinates:
         """In the drain's loops."""
-        pool = self._pool_size
+        pool = self.kernel.pool_size
         x = {"start": self.x.results.start // pool, "tile": self.width // pool}
         y = {"start": self.y.results.start // pool, "strip": self.height // pool}
         if self.kernel.pooled:
@@ -328,7 +323,7 @@ class Tiled:
     @property
     def writes(self) -> int:
         """The words that it writes to the map buffer."""
-        pool = self._pool_size
+        pool = self.kernel.pool_size
         return self.counts["group"] * ceil(len(self.x.results) / pool) * ceil(len(self.y.results) / pool)
 
     @property
@@ -416,7 +411,7 @@ def tile(kernel: Kernel, shape: Shape, reuse_depth: int, part: SubKernel | None 
     x, y = plain_axes(kernel, part)
 
     fills_whole_rows = len(part.columns) == kernel.size[1] and not (kernel.pooled or kernel.scatter)
-    if fills_whole_rows and _is_pointwise(kernel):  # the map is one long row
+    if fills_whole_rows and kernel.is_pointwise:  # the map is one long row
         pixels = range(y.results.start * x.source, y.results.stop * x.source)
         long_row = replace(x, source=x.source * y.source, results=pixels)
         one_row = replace(y, source=1, results=range(1))
@@ -431,13 +426,6 @@ def tile(kernel: Kernel, shape: Shape, reuse_depth: int, part: SubKernel | None 
     options = [Tiled(kernel, part, shape, x, y, height, reuse_depth) for height in heights]
     options += [Tiled(kernel, part, shape, y, x, height, reuse_depth, transposed=True) for height in heights]
     return min(options, key=lambda option: option.cycles)
-
-
-def _is_pointwise(kernel: Kernel) -> bool:
-    """Whether each result takes just the source pixel in its own place."""
-    window = kernel.window
-    has_one_tap = window.size == (1, 1) or window.dilation == (0, 0)
-    return has_one_tap and window.stride == (1, 1) and window.padding == (0, 0) and kernel.size == kernel.source_size
 
 
 def plain_axes(kernel: Kernel, part: SubKernel) -> tuple[Axis, Axis]:

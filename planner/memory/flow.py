@@ -68,10 +68,6 @@ class Flow:
         own_uses = Counter(used.home for operation, _ in members for used in operation.maps)
         self.inner = [home for home, count in own_uses.items() if count == uses.of_homes[home] and len(members) > 1]
 
-    def kept_as(self, feature_map: FeatureMap) -> FeatureMap:
-        """The map whose words a rolling buffer for this one would hold."""
-        return feature_map.home if feature_map.home in self.inner else feature_map
-
     @cached_property
     def accesses(self) -> list[list[Access]]:
         """Of each member, with its write first."""

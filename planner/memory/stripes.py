@@ -66,7 +66,7 @@ def reaches(operation: Operation, m: int) -> list[Reach]:
     origin, row_step, column_step = operation.target_pixels
     written = Reach(operation.target, origin, column_step, 1)
     if _line_axis(operation) == 0:
-        columns = ceil(operation.size[1] / _pool_size(operation))
+        columns = ceil(operation.size[1] / operation.pool_size)
         written = Reach(operation.target, origin, row_step, (columns - 1) * column_step + 1)
     found = [written, *(_source_reach(operation, source) for source in operation.sources)]
     if operation.residual:
@@ -78,7 +78,7 @@ def _source_reach(kernel: Kernel, source: FeatureMap) -> Reach:
     window = kernel.window
     axis = _line_axis(kernel)
     height, width = kernel.source_size
-    pool = _pool_size(kernel)
+    pool = kernel.pool_size
     stride = window.stride[axis]
     extent = (pool - 1) * stride + (window.size[axis] - 1) * window.dilation[axis] + 1
     first = -window.padding[axis]
@@ -93,7 +93,7 @@ def line_count(operation: Operation, m: int) -> int:
     if not isinstance(operation, Kernel) and not operation.looped:
         return ceil(operation.maps[0].pixels / _line_pixels(operation, m))
     if isinstance(operation, Kernel) and not operation.area:
-        return ceil(operation.size[_line_axis(operation)] / _pool_size(operation))
+        return ceil(operation.size[_line_axis(operation)] / operation.pool_size)
     return 1
 
 
@@ -117,10 +117,6 @@ def _line_axis(kernel: Kernel) -> int:
     return 0 if kernel.size[0] > 1 else 1
 
 
-def _pool_size(kernel: Kernel) -> int:
-    return 2 if kernel.pooled else 1
-
-
 def _line_pixels(port: Load | Store, m: int) -> int:
     chunks = StreamChunks([port], m)
     line_bytes, line_pixels, _ = chunks.line(port)
@@ -131,7 +127,7 @@ def _part(kernel: Kernel, m: int, lines: range) -> SubKernel:
     whole = SubKernel.whole(kernel, m)
     if kernel.area:
         return whole
-    results = slice(lines.start * _pool_size(kernel), lines.stop * _pool_size(kernel))
+    results = slice(lines.start * kernel.pool_size, lines.stop * kernel.pool_size)
     if _line_axis(kernel) == 0:
         return whole._replace(rows=whole.rows[results])
     return whole._replace(columns=whole.columns[results])
